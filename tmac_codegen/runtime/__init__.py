@@ -1,0 +1,8 @@
+"""Loads a bundle and runs its kernels. It needs numpy alone, and every bundle carries a copy."""
+
+from .errors import TmacError
+from .formats import Format
+from .quantization import quantize
+from .weights import QuantizedWeights
+
+__all__ = ["Format", "QuantizedWeights", "TmacError", "quantize"]

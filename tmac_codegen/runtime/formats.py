@@ -1,0 +1,128 @@
+"""Formats: how a matrix of weights is quantised, whatever its shape and its arrangement in memory."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from .errors import TmacError
+
+Real = Literal["float16", "bfloat16", "float32"]
+Zeros = Literal["constant", "integer", "real"]
+
+WHOLE_ROW = 0
+MAX_GROUP = 65536
+
+_ZEROS: dict[str, Zeros] = {"": "constant", "z": "integer", "r": "real"}
+_REALS: dict[str, Real] = {"": "float16", "-bf16": "bfloat16", "-f32": "float32"}
+_NAME = re.compile(
+    r"w(?P<bits>[0-9])g(?P<group>[1-9][0-9]{0,8}|row)(?P<zeros>[zr]?)(?P<offsets>o?)(?P<codebook>c?)"
+    r"(-k(?P<super>[1-9][0-9]{0,8})(?P<sign>[su])(?P<sub_bits>[1-8]))?(?P<real>-bf16|-f32|)"
+)
+
+GGUF_TYPES = {
+    "Q1_0": "w1g128",
+    "Q2_0": "w2g64",
+    "TQ1_0": "w2g256",
+    "TQ2_0": "w2g256",
+    "Q2_K": "w2g16o-k256u4",
+    "Q3_K": "w3g16-k256s6",
+    "Q4_0": "w4g32",
+    "Q4_1": "w4g32o",
+    "Q4_K": "w4g32o-k256u6",
+    "Q5_0": "w5g32",
+    "Q5_1": "w5g32o",
+    "Q5_K": "w5g32o-k256u6",
+    "Q6_K": "w6g16-k256s8",
+    "Q8_0": "w8g32",
+    "IQ4_NL": "w4g32c",
+    "IQ4_XS": "w4g32c-k256s6",
+    "MXFP4": "w4g32c-bf16",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Format:
+    """W = scale * (code - zero) + offset, with one scale, zero and offset for each group of inputs.
+
+    With two levels, the real scale and offset belong to a super-group, and each group multiplies them by
+    small integers. The value of a constant zero point, and a codebook's entries, belong to the weights.
+    """
+
+    bits: int
+    group: int
+    zeros: Zeros = "constant"
+    offsets: bool = False
+    real: Real = "float16"  # the type of scales, offsets and real zero points
+    codebook: bool = False
+    super_group: int = 0
+    sub_bits: int = 0
+    sub_signed: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.bits <= 8:
+            raise TmacError(f"codes have 1 to 8 bits, not {self.bits}")
+        if not 0 <= self.group <= MAX_GROUP or self.super_group > MAX_GROUP:
+            size = self.super_group if self.super_group > MAX_GROUP else self.group
+            raise TmacError(f"a group has 1 to {MAX_GROUP} inputs, or is the whole row, not {size}")
+        if self.super_group and (self.group == WHOLE_ROW or self.super_group < 0 or self.super_group % self.group):
+            raise TmacError(f"a super-group of {self.super_group} inputs is no multiple of the group, {self.group}")
+        if self.super_group and not 1 <= self.sub_bits <= 8:
+            raise TmacError(f"second-level scales have 1 to 8 bits, not {self.sub_bits}")
+
+    @staticmethod
+    def parse(name: "str | Format") -> "Format":
+        if isinstance(name, Format):
+            return name
+        found = _NAME.fullmatch(GGUF_TYPES.get(str(name).upper(), str(name).lower()))
+        if not found:
+            raise TmacError(
+                f"{name!r} is not a format: write w{{bits}}g{{group}}, with z for zero points or o for offsets "
+                "(w2g128z), or a GGUF type (Q4_0)"
+            )
+        return Format(
+            bits=int(found["bits"]),
+            group=WHOLE_ROW if found["group"] == "row" else int(found["group"]),
+            zeros=_ZEROS[found["zeros"]],
+            offsets=bool(found["offsets"]),
+            real=_REALS[found["real"]],
+            codebook=bool(found["codebook"]),
+            super_group=int(found["super"] or 0),
+            sub_bits=int(found["sub_bits"] or 0),
+            sub_signed=found["sign"] == "s",
+        )
+
+    def __str__(self) -> str:
+        zeros = next(letter for letter, kind in _ZEROS.items() if kind == self.zeros)
+        real = next(suffix for suffix, kind in _REALS.items() if kind == self.real)
+        levels = f"-k{self.super_group}{'s' if self.sub_signed else 'u'}{self.sub_bits}" if self.super_group else ""
+        return f"w{self.bits}g{self.group or 'row'}{zeros}{'o' * self.offsets}{'c' * self.codebook}{levels}{real}"
+
+    @property
+    def real_bits(self) -> int:
+        return 32 if self.real == "float32" else 16
+
+    @property
+    def middle(self) -> float:
+        """The zero point that symmetric quantisation uses. One bit needs 0.5, to stand for a sign."""
+        return 0.5 if self.bits == 1 else float(1 << (self.bits - 1))
+
+    @property
+    def sub_range(self) -> tuple[int, int]:
+        """The least and greatest second-level scale."""
+        lowest = -(1 << (self.sub_bits - 1)) if self.sub_signed else 0
+        return lowest, lowest + (1 << self.sub_bits) - 1
+
+    def groups(self, inputs: int) -> int:
+        """Groups in a row. The last may be short."""
+        return -(-inputs // (self.group or inputs))
+
+    def scale_groups(self, inputs: int) -> int:
+        """Real scales in a row."""
+        return -(-inputs // self.super_group) if self.super_group else self.groups(inputs)
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        """The size of a matrix with no bit wasted."""
+        zero_bits = {"constant": 0, "integer": self.bits, "real": self.real_bits}[self.zeros]
+        row = inputs * self.bits + self.groups(inputs) * (zero_bits + self.sub_bits * (1 + self.offsets))
+        row += self.scale_groups(inputs) * self.real_bits * (1 + self.offsets)
+        return -(-outputs * row // 8)

@@ -1,0 +1,1 @@
+"""Measured tuning results, a folder for each CPU."""
