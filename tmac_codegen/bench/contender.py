@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runtime.errors import TmacError
+from ..runtime.weights import QuantizedWeights, as_floats
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -19,3 +22,17 @@ class Contender:
     copies: int
     nbytes: int  # of one copy, as this contender stores it
     output: Callable[[], NDArray[np.float32]]  # (batch, outputs), from the last pass
+
+
+def activations(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, copies: int) -> NDArray[np.float32]:
+    """A private copy of x, after the checks that a peer's C code would make by crashing."""
+    x = as_floats("x", x).copy()
+    if x.ndim != 2 or not len(x) or x.shape[1] != weights.inputs:
+        raise TmacError(f"x has shape {x.shape}: it must be (batch, {weights.inputs}), and not empty")
+    if threads < 1 or copies < 1:
+        raise TmacError(f"there must be at least one thread and one copy of the weights, not {threads} and {copies}")
+    return x
+
+
+def missing_peer(package: str) -> TmacError:
+    return TmacError(f'{package} is not installed: run `pip install ".[peers]"` in the checkout for the peers extra')
