@@ -144,10 +144,15 @@ def _iq4_xs(blocks: Bytes) -> Parts:
     }
 
 
+def mxfp4_scales(exponents: NDArray[Any]) -> NDArray[np.float32]:
+    """The bias is 128, not 127, because the codebook is doubled to make it whole numbers."""
+    scales: NDArray[np.float32] = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)
+    return scales
+
+
 def _mxfp4(blocks: Bytes) -> Parts:
-    """exponent 1, codes 16. The bias is 128, not 127, because the codebook is doubled to make it whole numbers."""
-    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
-    return {"codes": unpack_runs(blocks[:, 1:], 4, 16), "scales": scales}
+    """exponent 1, codes 16"""
+    return {"codes": unpack_runs(blocks[:, 1:], 4, 16), "scales": mxfp4_scales(blocks[:, :1])}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""Zero points and group indices, which several formats store in full even when they say nothing."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime import Format, TmacError
+from ..runtime.formats import WHOLE_ROW, Zeros
+
+
+def outline(bits: int, group_size: int) -> Format:
+    """The format that a config's numbers give, checked."""
+    return Format(bits, WHOLE_ROW if group_size == -1 else group_size)
+
+
+def classify_zeros(zeros: NDArray[Any], bits: int) -> tuple[Zeros, float | None]:
+    """The cheapest kind of zero point that holds a whole layer's, and its value if it is a constant."""
+    if not np.isfinite(zeros).all():
+        raise TmacError("there is a NaN or an infinity in its zero points")
+    least, greatest = float(zeros.min()), float(zeros.max())
+    if least == greatest:
+        return "constant", least
+    whole = zeros.dtype.kind in "iu" or bool((zeros == np.rint(zeros)).all())
+    return "integer" if whole and least >= 0 and greatest < 1 << bits else "real", None
+
+
+def input_order(group_of_input: NDArray[Any], format: Format) -> NDArray[np.intp] | None:
+    """The permutation that brings each group's inputs together, or None if they are together already."""
+    inputs = len(group_of_input)
+    size = format.group or inputs
+    in_order = np.arange(inputs) // size
+    if np.array_equal(group_of_input, in_order):
+        return None
+    order = np.argsort(group_of_input, kind="stable")
+    if not np.array_equal(group_of_input[order], in_order):
+        raise TmacError(f"its g_idx does not share the {inputs} inputs among groups of {size}")
+    return order

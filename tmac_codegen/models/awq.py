@@ -1,0 +1,65 @@
+"""AWQ's GEMM packing. A word holds eight outputs, in the order 0 2 4 6 1 3 5 7 from its lowest nibble.
+
+qweight  (inputs, outputs / 8)
+qzeros   (groups, outputs / 8)
+scales   (groups, outputs)
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..runtime import QuantizedWeights, TmacError
+from .affine import classify_zeros, outline
+from .bit_fields import Bytes, stream_words
+from .checkpoint import Checkpoint, Module
+from .gptq import layer_settings
+from .model import Entry
+from .settings import setting
+from .tensors import REALS, Tensor, blame
+
+
+def read(checkpoint: Checkpoint) -> Iterator[Entry]:
+    config = checkpoint.quantization
+    with blame(checkpoint.config_file):
+        version = setting(config, "version", str, setting(config, "format", str, "gemm"))
+        if version.lower() != "gemm":
+            raise TmacError(f"the AWQ version is {version!r}, and only gemm is read")
+    old_names = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")}
+    return checkpoint.each_module("qweight", partial(_layer, old_names | config))
+
+
+def _unpack(tensor: Tensor, start: int, stop: int) -> Bytes:
+    """A row for each output from start to stop."""
+    words = np.ascontiguousarray(tensor.read(slice(None), slice(start // 8, stream_words(stop, 4))).T)
+    fields = np.empty((len(words), 8, words.shape[1]), np.uint8)
+    for nibble, output in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
+        fields[:, output] = words >> 4 * nibble & 15
+    return fields.reshape(-1, words.shape[1])[: stop - start]
+
+
+def _layer(config: dict[str, Any], module: Module) -> list[Entry]:
+    config = layer_settings(config, module.name)
+    format = outline(setting(config, "bits", int), setting(config, "group_size", int))
+    if format.bits != 4:
+        raise TmacError(f"the config says {format.bits} bits, and AWQ is read only at 4")
+    packed = module.take("qweight").expect("I32", axes=2)
+    inputs, words = packed.shape
+    outputs, groups = words * 8, format.groups(inputs)
+    scales = module.take("scales").expect(*REALS, shape=(groups, outputs))
+    zeros = module.take("qzeros").expect("I32", shape=(groups, words))
+    kind, constant = classify_zeros(_unpack(zeros, 0, outputs), 4)
+
+    def decode(start: int, stop: int) -> QuantizedWeights:
+        return QuantizedWeights(
+            _unpack(packed, start, stop),
+            scales.floats(slice(None), slice(start, stop)).T,
+            4,
+            format.group,
+            _unpack(zeros, start, stop) if constant is None else constant,
+        )
+
+    return [module.layer(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, decode)]

@@ -1,0 +1,130 @@
+"""Safetensors files with the config beside them: the container of every format but GGUF and ONNX."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches numpy, and so safetensors, the name bfloat16)
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ..runtime import Format, QuantizedWeights, TmacError
+from .locations import INDEX, Folder, parts
+from .model import Entry, Layer, LayerInfo, Uncovered
+from .settings import setting, strings
+from .tensors import Index, Tensor, blame, take_bias
+
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+
+
+@dataclass(frozen=True)
+class Module:
+    """The tensors of one layer. Taking one removes it from the checkpoint, so that what is left can be listed."""
+
+    name: str
+    file: Path
+    tensors: dict[str, Tensor]
+    taken: list[Tensor]
+
+    def has(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self.tensors
+
+    def take(self, part: str) -> Tensor:
+        if not self.has(part):
+            raise TmacError(f"the config needs {f'{self.name}.{part}'!r}, which is missing")
+        self.taken.append(self.tensors.pop(f"{self.name}.{part}"))
+        return self.taken[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.taken)
+
+    def layer(self, format: Format, outputs: int, inputs: int, decode: Callable[[int, int], QuantizedWeights]) -> Entry:
+        name = f"{self.name}.weight"
+        bias = take_bias(self.tensors, name, (outputs,))
+        return name, Layer(LayerInfo(format, outputs, inputs, self.nbytes), self.file, decode, bias(0))
+
+    def uncovered(self, reason: str, *parts: str) -> Entry:
+        for part in filter(self.has, parts):
+            self.take(part)
+        return f"{self.name}.weight", Uncovered(reason, self.nbytes)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Tensor]
+    config_file: Path
+    quantization: dict[str, Any]
+    tied_head: bool
+    model_type: str
+
+    def each_module(self, part: str, read: Callable[[Module], list[Entry]]) -> Iterator[Entry]:
+        """Apply `read` to each module that has this part."""
+        for name, tensor in list(self.tensors.items()):
+            if name.endswith(f".{part}"):
+                with blame(tensor.file, name):
+                    entries = read(Module(name.removesuffix(f".{part}"), tensor.file, self.tensors, []))
+                yield from entries
+
+    def is_transposed(self, name: str) -> bool:
+        """GPT-2's Conv1D layers are (inputs, outputs). Later models reuse their names for ordinary linear layers."""
+        return self.model_type in _CONV1D_MODELS and bool(re.search(r"\b(c_attn|q_attn|c_proj|c_fc)\.weight$", name))
+
+
+def open_checkpoint(folder: Folder, name: str) -> Checkpoint:
+    config = folder.read_json("config.json") if folder.has("config.json") else {}
+    config_file = folder.file("config.json" if folder.has("config.json") else name)
+    with blame(config_file):
+        text = setting(config, "text_config", dict, {}) | config
+        quantization = setting(text, "quantization_config", dict, setting(text, "compression_config", dict, {}))
+        if "quant_method" not in quantization and isinstance(config.get("quantization"), dict):
+            quantization = config["quantization"] | {"quant_method": "mlx"}
+        if quantization and "quant_method" not in quantization:
+            raise TmacError("the config's quantization_config gives no 'quant_method'")
+        architectures = strings(config, "architectures")
+        generates = any(re.search("CausalLM|LMHead|ConditionalGeneration", kind) for kind in architectures)
+        tied = generates and setting(text, "tie_word_embeddings", bool, True)
+        model_type = setting(config, "model_type", str, "")
+    # AutoGPTQ and AutoAWQ kept their settings in files of their own, before transformers knew of them.
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if folder.has(file) and quantization.get("quant_method", method) == method:
+            config_file = config_file if quantization else folder.file(file)
+            quantization = {"quant_method": method} | folder.read_json(file) | quantization
+    return Checkpoint(_open_shards(folder, name), config_file, quantization, tied, model_type)
+
+
+def _open_shards(folder: Folder, name: str) -> dict[str, Tensor]:
+    index = folder.read_index(name) if name.endswith(INDEX) else {}
+    tensors: dict[str, Tensor] = {}
+    for shard in sorted(set(index.values())) or parts(name):
+        for tensor in _open_shard(folder.file(shard)):
+            if tensor.name in tensors:
+                raise TmacError(f"{tensor.file}: tensor {tensor.name!r}: it is in {tensors[tensor.name].file} too")
+            tensors[tensor.name] = tensor
+    for listed, shard in index.items():
+        if listed not in tensors:
+            raise TmacError(f"{folder.file(name)}: tensor {listed!r}: it is listed in {shard}, but is not there")
+    return tensors
+
+
+def _open_shard(file: Path) -> list[Tensor]:
+    with blame(file):
+        try:
+            handle: Any = safe_open(file, "np")
+        except SafetensorError as error:
+            raise TmacError(f"this safetensors file is truncated or damaged ({error})") from None
+
+    def describe(name: str) -> Tensor:
+        def load(index: Index) -> NDArray[Any]:
+            array: NDArray[Any] = handle.get_slice(name)[index] if index else handle.get_tensor(name)
+            return array
+
+        view = handle.get_slice(name)
+        dtype, shape = view.get_dtype(), tuple(view.get_shape())
+        bits = re.search("[0-9]+", dtype)  # every type but BOOL has its width in its name
+        return Tensor(name, file, dtype, shape, math.prod(shape) * (int(bits[0]) if bits else 8) // 8, load)
+
+    return list(map(describe, handle.keys()))

@@ -1,0 +1,134 @@
+"""compressed-tensors' integer weights. Codes and zero points are signed, and packing adds half their range.
+
+weight_packed      (outputs, words), with weight_shape; or weight, (outputs, inputs) int8
+weight_scale       (outputs, groups), or one for the tensor
+weight_zero_point  (words, groups), packed along the outputs; or int8, shaped like the scales
+weight_g_idx       (inputs,)
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime import QuantizedWeights, TmacError
+from .affine import classify_zeros, input_order, outline
+from .bit_fields import Bytes, stream_words, unpack_stream
+from .checkpoint import Checkpoint, Module
+from .dense import is_embedding
+from .model import Entry
+from .settings import matches, setting, strings
+from .tensors import REALS, Tensor
+
+_PARTS = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
+
+
+def read(checkpoint: Checkpoint) -> Iterator[Entry]:
+    return checkpoint.each_module("weight_scale", partial(_layer, checkpoint.quantization))
+
+
+def _scheme(config: dict[str, Any], module: str) -> dict[str, Any]:
+    """The weights' settings from the group with the closest target: a name, then a pattern, then a class."""
+    groups = setting(config, "config_groups", dict)
+    schemes = [setting(groups, name, dict) for name in groups]
+    targets = {target: scheme for scheme in schemes if scheme.get("weights") for target in strings(scheme, "targets")}
+    patterns = [target for target in sorted(targets) if target.startswith("re:") and matches(target[3:], module)]
+    for target in (module, *patterns, "Embedding" if is_embedding(f"{module}.weight") else "Linear"):
+        if target in targets:
+            return setting(targets[target], "weights", dict)
+    raise TmacError("it is quantised, but none of the config's config_groups targets it")
+
+
+def _is_padded(words: int, inputs: int, bits: int) -> bool:
+    """Older versions keep each field inside one word, ten to a word at 3 bits. Only the width tells."""
+    per_word = 32 // bits
+    if 32 % bits == 0 or words != -(-inputs // per_word):
+        return False
+    if words == stream_words(inputs, bits) and inputs > per_word:
+        raise TmacError(
+            f"{inputs} inputs of {bits} bits fill {words} words in both packings, so they can't be told apart"
+        )
+    return True
+
+
+def _unpack(words: NDArray[Any], bits: int, count: int, padded: bool) -> Bytes:
+    if not padded:
+        return unpack_stream(words, bits, count)
+    return unpack_stream(words.reshape(-1, 1), bits, 32 // bits).reshape(len(words), -1)[:, :count]
+
+
+def _layer(config: dict[str, Any], module: Module) -> list[Entry]:
+    scheme = _scheme(config, module.name)
+    strategy = setting(scheme, "strategy", str, "group" if scheme.get("group_size") else "tensor")
+    number = setting(scheme, "type", str, "int")
+    if number != "int" or strategy not in ("group", "channel", "tensor"):
+        return [module.uncovered(f"compressed-tensors' {number} weights scaled by {strategy} are not read", *_PARTS)]
+    format = outline(
+        setting(scheme, "num_bits", int), setting(scheme, "group_size", int) if strategy == "group" else -1
+    )
+    bits, half = format.bits, 1 << (format.bits - 1)
+
+    packed, padded = module.has("weight_packed"), False
+    stored = module.take("weight_packed" if packed else "weight")
+    if len(stored.shape) != 2 or (not packed and stored.dtype in REALS):
+        return [module.uncovered("compressed-tensors weights that are not a compressed matrix", *_PARTS)]
+    outputs, inputs = stored.expect("I32" if packed else "I8").shape
+
+    def words(count: int) -> int:
+        return -(-count // (32 // bits)) if padded else stream_words(count, bits)
+
+    if packed:
+        outputs, inputs = map(int, module.take("weight_shape").expect("I64", "I32", shape=(2,)).read())
+        padded = _is_padded(stored.shape[1], inputs, bits)
+        stored.expect("I32", shape=(outputs, words(inputs)))
+    groups = format.groups(inputs)
+
+    def per_group(tensor: Tensor, *dtypes: str) -> Tensor:
+        whole = strategy == "tensor" and math.prod(tensor.shape) == 1
+        return tensor.expect(*dtypes, shape=None if whole else (outputs, groups))
+
+    def rows(tensor: Tensor, start: int, stop: int) -> NDArray[np.float32]:
+        index = [slice(start, stop)] if tensor.shape == (outputs, groups) else []
+        return np.broadcast_to(tensor.floats(*index).reshape(-1, groups), (stop - start, groups))
+
+    scales = per_group(module.take("weight_scale"), *REALS)
+    points = None
+    if not setting(scheme, "symmetric", bool, True) or module.has("weight_zero_point"):
+        points = module.take("weight_zero_point")
+        if packed and points.dtype == "I32":
+            points.expect("I32", shape=(words(outputs), groups))
+        else:
+            per_group(points, "I8")
+
+    def zeros(start: int, stop: int) -> NDArray[Any]:
+        if points is None:
+            return np.array(half)
+        if points.dtype == "I8":
+            return rows(points, start, stop) + half
+        first = start - start % (32 // bits) if padded else start
+        span = points.read(slice(words(first), words(stop)))
+        return _unpack(span.T, bits, stop - first, padded).T[start - first :]
+
+    kind, constant = classify_zeros(zeros(0, outputs), bits)
+    order = None
+    if module.has("weight_g_idx"):
+        g_idx = module.take("weight_g_idx").expect("I32", "I64", shape=(inputs,)).read()
+        order = None if (g_idx == -1).all() else input_order(g_idx, format)  # -1 was never filled in
+
+    def decode(start: int, stop: int) -> QuantizedWeights:
+        raw = stored.read(slice(start, stop))
+        codes = _unpack(raw, bits, inputs, padded) if packed else raw.view(np.uint8) + np.uint8(half)
+        return QuantizedWeights(
+            codes if order is None else codes.take(order, 1),
+            rows(scales, start, stop),
+            bits,
+            format.group,
+            zeros(start, stop) if constant is None else constant,
+            order=order,
+        )
+
+    return [module.layer(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, decode)]

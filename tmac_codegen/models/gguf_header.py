@@ -1,0 +1,150 @@
+"""A GGUF file's table of tensors."""
+
+import math
+import struct
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, Keys, ReaderField
+from numpy.typing import DTypeLike, NDArray
+
+from ..runtime import TmacError
+from .ggml_blocks import TYPES
+from .tensors import Tensor, blame
+
+# id -> name, inputs in a block, bytes in a block
+_SIZES = (
+    {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+    | {kind.id: (name, kind.inputs, kind.bytes) for name, kind in TYPES.items()}
+    | {36: ("I2_S", 128, 32)}
+)
+_DENSE: dict[str, DTypeLike] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
+_I2_S_TAIL = 32  # the tensor's float32 scale, padded
+_MAX_NAME = 65535  # the specification's limit for a key
+_MAX_ITEMS = 1 << 23  # far more than any vocabulary, and few enough to step through in seconds
+
+
+class _Header(GGUFReader):
+    """The library's reader, changed in three ways.
+
+    It believes every size, so a damaged one can keep it busy for hours: here sizes are checked. It spends seconds on
+    a vocabulary: here strings and arrays are stepped over. It refuses a file with any type it doesn't know: here the
+    table of tensors is left as it was read.
+    """
+
+    table: list[ReaderField]
+
+    def _need(self, end: int) -> None:
+        if end > len(self.data):
+            raise TmacError(f"it is truncated or damaged: its header needs {end} bytes, but it has {len(self.data)}")
+
+    def _get(
+        self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Literal["I", "S", "<"] | None = None
+    ) -> NDArray[Any]:
+        if self.byte_order == "S":
+            raise TmacError("it is big-endian: convert it with gguf-convert-endian")
+        self._need(offset + np.dtype(dtype).itemsize * int(count))
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _get_str(self, offset: int) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
+        length, name = super()._get_str(offset)
+        if not 0 < len(name) <= _MAX_NAME:
+            raise TmacError(f"its header is damaged: it has a name of {len(name)} bytes")
+        return length, name
+
+    def _get_field_parts(
+        self, orig_offs: int, raw_type: int
+    ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
+        kind = GGUFValueType(raw_type)
+        if kind in self.gguf_scalar_to_np:
+            return super()._get_field_parts(orig_offs, raw_type)
+        end = self._skip(orig_offs, kind, 1)
+        self._need(end)
+        return end - orig_offs, [], [], [kind]
+
+    def _skip(self, offset: int, kind: GGUFValueType, count: int) -> int:
+        if kind in self.gguf_scalar_to_np:
+            return offset + count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        if count > _MAX_ITEMS:
+            raise TmacError(f"its header is damaged: it has an array of {count} items")
+        data, is_string = self.data.data, kind == GGUFValueType.STRING
+        for _ in range(count):
+            if offset + 12 > len(data):
+                self._need(offset + (8 if is_string else 12))
+            if is_string:
+                offset += 8 + struct.unpack_from("<Q", data, offset)[0]
+            else:
+                inner, length = struct.unpack_from("<IQ", data, offset)
+                offset = self._skip(offset + 12, GGUFValueType(inner), length)
+        return offset
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        self.table = fields
+
+    def number(self, key: str, default: int) -> int:
+        field = self.get_field(key)
+        value = field.contents() if field and field.data else default
+        return value if isinstance(value, int) else default
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """A quantised tensor reads as its flat bytes."""
+
+    tensors: list[Tensor]
+    part: int  # from 0
+    parts: int
+
+
+def open_gguf(file: Path) -> GgufFile:
+    with blame(file):
+        with file.open("rb") as stream:
+            if stream.read(4) != b"GGUF":
+                raise TmacError("this is not a GGUF file, and its name ends in neither .safetensors nor .onnx")
+        try:
+            header = _Header(file)
+        except TmacError:
+            raise
+        except (ValueError, KeyError, RecursionError) as error:
+            raise TmacError(f"its header is damaged: {error}") from None
+    placed = []
+    for field in header.table:
+        with blame(file, field.name):
+            placed.append(_place(file, header, field))
+    for (start, tensor), (following, other) in pairwise(sorted(placed, key=lambda it: (it[0], it[1].nbytes))):
+        if start + tensor.nbytes > following:
+            raise TmacError(
+                f"{file}: tensor {tensor.name!r}: as {tensor.dtype} {tensor.shape} it overlaps {other.name!r}"
+            )
+    part, parts = header.number(Keys.Split.LLM_KV_SPLIT_NO, 0), header.number(Keys.Split.LLM_KV_SPLIT_COUNT, 1)
+    return GgufFile([tensor for _, tensor in placed], part, max(parts, 1))  # merging parts leaves a count of 0
+
+
+def _place(file: Path, header: _Header, field: ReaderField) -> tuple[int, Tensor]:
+    *_, axes, type_id, offset = field.parts
+    if len(axes) > 4:
+        raise TmacError(f"it claims {len(axes)} axes, and GGUF allows 4")
+    if int(type_id[0]) not in _SIZES:
+        raise TmacError(f"its type, {type_id[0]}, is unknown")
+    dtype, block_inputs, block_bytes = _SIZES[int(type_id[0])]
+    shape = tuple(axes.tolist()[::-1])
+    count = math.prod(shape)
+    if (count if dtype == "I2_S" or not shape else shape[-1]) % block_inputs:  # I2_S blocks run on across rows
+        raise TmacError(f"its shape, {shape}, is not made of {dtype}'s blocks of {block_inputs}")
+    nbytes = count // block_inputs * block_bytes + (_I2_S_TAIL if dtype == "I2_S" and count else 0)
+    start = int(header.data_offset) + int(offset[0])
+    if start + nbytes > len(header.data):
+        raise TmacError(
+            f"as {dtype} {shape} it ends at byte {start + nbytes}, but the file has {len(header.data)}: "
+            "the file is truncated or damaged"
+        )
+    if int(offset[0]) % int(header.alignment):
+        raise TmacError(f"its offset, {offset[0]}, is no multiple of the file's alignment, {header.alignment}")
+    data = np.asarray(header.data[start : start + nbytes])
+    if dtype in _DENSE and count:
+        data = data.view(_DENSE[dtype]).reshape(shape)
+    return start, Tensor(field.name, file, dtype, shape, nbytes, data.__getitem__)

@@ -1,0 +1,89 @@
+"""What every reader produces: a list of layers that are decoded on demand, and a list of what was left."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime import Format, QuantizedWeights, TmacError
+from .tensors import blame
+
+ROW_STEP = 32  # Some formats pack along the outputs. This many fields of any width end on a 32-bit word.
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    format: Format
+    outputs: int
+    inputs: int
+    nbytes: int  # in the source
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    reason: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    info: LayerInfo
+    file: Path
+    decode: Callable[[int, int], QuantizedWeights]  # the outputs from start to stop
+    bias: Callable[[], NDArray[np.float32]] | None = None
+
+
+Entry = tuple[str, Layer | Uncovered]
+
+
+class Model(Mapping[str, QuantizedWeights]):
+    """Tensor name -> weights. Each access decodes from the file again, so memory holds only what the caller keeps."""
+
+    def __init__(self, file: Path, entries: Iterator[Entry]) -> None:
+        self.file = file
+        self.uncovered: dict[str, Uncovered] = {}
+        self._layers: dict[str, Layer] = {}
+        for name, entry in entries:
+            if name in self._layers or name in self.uncovered:
+                raise TmacError(f"{file}: two matrices are named {name!r}")
+            if isinstance(entry, Layer):
+                self._layers[name] = entry
+            else:
+                self.uncovered[name] = entry
+        self.layers = {name: layer.info for name, layer in self._layers.items()}
+
+    def __getitem__(self, name: str) -> QuantizedWeights:
+        return self.rows(name, 0, self._layers[name].info.outputs)
+
+    def __contains__(self, name: object) -> bool:  # Mapping's would decode the layer
+        return name in self._layers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.file}: {len(self)} layers, {len(self.uncovered)} uncovered>"
+
+    def rows(self, name: str, start: int, stop: int) -> QuantizedWeights:
+        """Outputs `start` to `stop`, in the whole layer's format. As in a slice, `stop` may lie past the end."""
+        layer = self._layers[name]
+        format, outputs = layer.info.format, layer.info.outputs
+        with blame(layer.file, name):
+            if start % ROW_STEP or not 0 <= start < min(stop, outputs):
+                raise TmacError(
+                    f"rows {start} to {stop} must start at a multiple of {ROW_STEP} and hold some of the {outputs}"
+                )
+            weights = layer.decode(start, min(stop, outputs))
+            if weights.format != format and not weights.fits(format):
+                raise TmacError(f"its values need {weights.format}, but it was listed as {format}")
+        weights.format = format
+        return weights
+
+    def bias(self, name: str) -> NDArray[np.float32] | None:
+        read = self._layers[name].bias
+        return None if read is None else read()

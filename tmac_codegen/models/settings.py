@@ -1,0 +1,37 @@
+"""Checked values from a model's config."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ..runtime import TmacError
+
+Value = TypeVar("Value")
+
+_KINDS = {int: "an integer", bool: "true or false", str: "a string", dict: "an object", list: "a list"}
+
+
+def setting(config: Mapping[str, Any], key: str, kind: type[Value], default: Value | None = None) -> Value:
+    """`config[key]`. Null counts as absent, and is an error unless there is a default."""
+    value = config.get(key)
+    if value is None:
+        if default is None:
+            raise TmacError(f"the config gives no {key!r}")
+        return default
+    if type(value) is not kind:  # not isinstance, to which True is an integer
+        raise TmacError(f"the config's {key!r} is {value!r:.60}, but must be {_KINDS[kind]}")
+    return value
+
+
+def strings(config: Mapping[str, Any], key: str, default: tuple[str, ...] = ()) -> list[str]:
+    values = setting(config, key, list, list(default))
+    if not all(isinstance(value, str) for value in values):
+        raise TmacError(f"the config's {key!r} must be a list of strings")
+    return values
+
+
+def matches(pattern: str, module: str) -> bool:
+    try:
+        return re.match(pattern, module) is not None
+    except re.error as error:
+        raise TmacError(f"the config's pattern {pattern!r} is not a regular expression: {error}") from None
