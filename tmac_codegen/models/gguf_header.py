@@ -20,7 +20,7 @@ from .tensors import Tensor, blame
 _SIZES = (
     {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
     | {kind.id: (name, kind.inputs, kind.bytes) for name, kind in TYPES.items()}
-    | {36: ("I2_S", 128, 32)}
+    | {36: ("I2_S", 128, 32), 43: ("F8_E4M3", 1, 1)}
 )
 _DENSE: dict[str, DTypeLike] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
 _I2_S_TAIL = 32  # the tensor's float32 scale, padded

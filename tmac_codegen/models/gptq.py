@@ -57,6 +57,8 @@ def _layer(config: dict[str, Any], version: int, module: Module) -> list[Entry]:
     config = layer_settings(config, module.name)
     format = outline(setting(config, "bits", int), setting(config, "group_size", int))
     bits = format.bits
+    if bits not in (2, 3, 4, 8):  # Writers disagree on how to pack the others.
+        raise TmacError(f"the config says {bits} bits, and GPTQ is read only at 2, 3, 4 and 8")
     packed = module.take("qweight").expect("I32", axes=2)
     words, outputs = packed.shape
     inputs, order = words * 32 // bits, None

@@ -36,7 +36,9 @@ def read(folder: Folder, name: str) -> Iterator[Entry]:
     stored = {proto.name: proto for graph in graphs for proto in graph.initializer}
     for node in nodes:
         if node.op_type == "Constant":
-            stored.update(zip(node.output, (value.t for value in node.attribute if value.name == "value"), strict=False))
+            stored.update(
+                zip(node.output, (value.t for value in node.attribute if value.name == "value"), strict=False)
+            )
 
     @cache
     def external(location: str) -> Bytes:

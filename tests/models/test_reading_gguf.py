@@ -1,0 +1,145 @@
+import struct
+import tracemalloc
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from model_files import check_layer, random_blocks, stream, write_gguf
+
+from tmac_codegen import Format, TmacError, quantize
+from tmac_codegen.models import Uncovered, read_model
+from tmac_codegen.models.ggml_blocks import TYPES, decode
+
+RANDOM = np.random.default_rng(0)
+
+
+def quantised(type_name, *shape):
+    return TYPES[type_name].id, shape, random_blocks(type_name, int(np.prod(shape[:-1])), shape[-1])
+
+
+def dequantised(tensor):
+    return gguf.dequantize(tensor[2], gguf.GGMLQuantizationType(tensor[0])).reshape(tensor[1])
+
+
+@pytest.mark.parametrize("type_name", sorted(TYPES.keys() - {"Q1_0", "Q2_0"}))
+def test_types_match_the_gguf_package(tmp_path, type_name):
+    tensor = quantised(type_name, 70, 512)
+    model = read_model(write_gguf(tmp_path / "m.gguf", {"w": tensor}))
+    check_layer(model, "w", dequantised(tensor), str(Format.parse(type_name)))
+    assert model.layers["w"].nbytes == tensor[2].nbytes
+
+
+@pytest.mark.parametrize(("type_name", "bits", "values"), [("Q1_0", 1, [-1, 1]), ("Q2_0", 2, [-1, 0, 1, 2])])
+def test_types_that_the_gguf_package_cannot_decode(tmp_path, type_name, bits, values):
+    codes = RANDOM.integers(0, 1 << bits, (80, 128 // bits))
+    scales = RANDOM.normal(size=(80, 1)).astype(np.float16)
+    expected = (np.float32(values)[codes] * scales).reshape(40, -1)
+    raw = np.hstack([scales.view(np.uint8), stream(codes, bits, "u1")])
+    model = read_model(write_gguf(tmp_path / "m.gguf", {"w": (TYPES[type_name].id, expected.shape, raw)}))
+    check_layer(model, "w", expected, str(Format.parse(type_name)))
+
+
+@pytest.mark.parametrize("inputs", [256, 192, 6])
+def test_i2_s_blocks_run_across_rows(tmp_path, inputs):
+    codes = RANDOM.integers(0, 3, (64, inputs))
+    packed = (codes.reshape(-1, 4, 32) << np.array([[6], [4], [2], [0]])).sum(1).astype(np.uint8)
+    raw = np.frombuffer(packed.tobytes() + struct.pack("<f28x", 0.3), np.uint8)
+    model = read_model(write_gguf(tmp_path / "m.gguf", {"w": (36, codes.shape, raw)}))
+    check_layer(model, "w", np.float32(codes - 1) * np.float32(0.3), "w2grow-f32")
+
+
+def test_experts_have_an_entry_and_a_bias_each(tmp_path):
+    experts, bias = quantised("Q4_0", 3, 40, 64), RANDOM.normal(size=(3, 40)).astype(np.float32)
+    model = read_model(write_gguf(tmp_path / "m.gguf", {"up_exps.bias": bias, "up_exps.weight": experts}))
+    assert list(model) == [f"up_exps.weight.{expert}" for expert in range(3)] and not model.uncovered
+    for expert, name in enumerate(model):
+        check_layer(model, name, dequantised(experts)[expert])
+        np.testing.assert_array_equal(model.bias(name), bias[expert])
+    assert sum(info.nbytes for info in model.layers.values()) == experts[2].nbytes
+
+
+def test_a_split_model_opens_from_any_part_and_needs_them_all(tmp_path):
+    tensors = {"a": quantised("Q4_0", 2, 32), "b": quantised("Q8_0", 2, 32), "c": quantised("Q4_1", 2, 32)}
+    write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=1)
+    first, second, third = sorted(tmp_path.iterdir())
+    for source in (tmp_path, first, third):
+        model = read_model(source)
+        for name, tensor in tensors.items():
+            check_layer(model, name, dequantised(tensor))
+    renamed = second.rename(tmp_path / "alone.gguf")
+    with pytest.raises(TmacError, match=r"m-00002-of-00003\.gguf.*missing"):
+        read_model(first)
+    with pytest.raises(TmacError, match="part 2 of 3"):
+        read_model(renamed)
+
+
+def test_what_is_not_read_is_listed_and_dense_layers_are_quantised_on_request(tmp_path):
+    dense = RANDOM.normal(size=(2, 40, 64)).astype(ml_dtypes.bfloat16)
+    tensors = {
+        "token_embd.weight": dense[0].astype(np.float16),
+        "output.weight": dense[1].astype(np.float32),
+        "up_exps.weight": (30, dense.shape, dense),
+        "grid.weight": (16, (2, 256), np.zeros(132, np.uint8)),
+        "norm.weight": np.ones(64, np.float32),
+    }
+    file = write_gguf(tmp_path / "m.gguf", tensors)
+    model = read_model(file)
+    assert not model and model.uncovered.keys() == tensors.keys() - {"norm.weight"}
+    assert model.uncovered["grid.weight"] == Uncovered("type IQ2_XXS is not read", 132)
+    model = read_model(file, "w2g32z")
+    assert model.uncovered.keys() == {"token_embd.weight", "grid.weight"}
+    for name in ("output.weight", "up_exps.weight.1"):
+        check_layer(model, name, quantize(dense[1], "w2g32z").dequantize(), "w2g32z")
+    del tensors["output.weight"]
+    assert "token_embd.weight" in read_model(write_gguf(tmp_path / "tied.gguf", tensors), "w2g32z")
+
+
+def test_the_model_is_a_lazy_mapping(tmp_path):
+    name, broken = 'a "b" */ ../é', quantised("Q4_0", 64, 32)
+    broken[2][40, :2] = 0xFF
+    model = read_model(write_gguf(tmp_path / "no suffix", {name: quantised("Q4_0", 64, 32), "broken": broken}))
+    assert "broken" in model and len(model) == 2 and model.get("other") is None
+    assert model[name] is not model[name] and model.bias(name) is None
+    assert model.rows("broken", 0, 32).shape == (32, 32)
+    with pytest.raises(TmacError, match=r"no suffix: tensor 'broken': .*NaN"):
+        model["broken"]
+    for start, stop in ((1, 32), (64, 96), (-32, 0), (32, 32)):
+        with pytest.raises(TmacError, match="multiple of 32"):
+            model.rows(name, start, stop)
+
+
+def test_rows_take_memory_in_proportion(tmp_path):
+    raw = np.tile(random_blocks("Q4_K", 32, 2048), (256, 1))
+    file = write_gguf(tmp_path / "m.gguf", {"w": (12, (8192, 2048), raw)})
+    tracemalloc.start()
+    read_model(file).rows("w", 4096, 4160)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < raw.nbytes / 8
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        ((99, (2, 32), np.zeros(36, np.uint8)), "type, 99, is unknown"),
+        ((2, (2, 48), np.zeros(54, np.uint8)), "blocks of 32"),
+        ((2, (1 << 40, 1 << 40), np.zeros(36, np.uint8)), "truncated"),
+        ((2, (4, 32), np.zeros(36, np.uint8)), "overlaps 'next'"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, tensor, cause):
+    with pytest.raises(TmacError, match=rf"m\.gguf: tensor 'w': .*{cause}"):
+        read_model(write_gguf(tmp_path / "m.gguf", {"w": tensor, "next": quantised("Q4_0", 2, 32)}))
+
+
+def test_big_endian_files_are_refused(tmp_path):
+    with pytest.raises(TmacError, match="big-endian"):
+        read_model(write_gguf(tmp_path / "m.gguf", {"w": np.ones((2, 2), np.float32)}, endianess=gguf.GGUFEndian.BIG))
+
+
+def test_decode_refuses_what_it_cannot_hold():
+    with pytest.raises(TmacError, match="multiple of 18"):
+        decode("Q4_0", np.zeros((2, 20), np.uint8))
+    with pytest.raises(TmacError, match="too large"):
+        decode("Q1_0", np.full((1, 9), 60000, np.float16).view(np.uint8))
