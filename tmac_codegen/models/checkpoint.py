@@ -97,7 +97,7 @@ def open_checkpoint(folder: Folder, name: str) -> Checkpoint:
 
 
 def _open_shards(folder: Folder, name: str) -> dict[str, Tensor]:
-    index = folder.read_index(name) if name.endswith(INDEX) else {}
+    index = folder.read_index(name) if name.lower().endswith(INDEX) else {}
     tensors: dict[str, Tensor] = {}
     for shard in sorted(set(index.values())) or parts(name):
         for tensor in _open_shard(folder.file(shard)):

@@ -136,7 +136,7 @@ def _choose(folder: Folder, names: list[str]) -> tuple[Folder, str]:
         raise TmacError(f"{folder.label} holds no .gguf, .safetensors or .onnx file{advice}")
     depth = min(name.count("/") for name in models)
     nearest = {name for name in models if name.count("/") == depth}
-    for index in [name for name in nearest if name.endswith(INDEX)]:
+    for index in [name for name in nearest if name.lower().endswith(INDEX)]:
         nearest -= {str(PurePosixPath(index).parent / shard) for shard in folder.read_index(index).values()} - {index}
     candidates = sorted({parts(name)[0] for name in nearest})
     if len(candidates) > 1:
