@@ -2,7 +2,9 @@
 
 from .errors import TmacError
 from .formats import Format
+from .layer import Layer
+from .library import Library
 from .quantization import quantize
 from .weights import QuantizedWeights
 
-__all__ = ["Format", "QuantizedWeights", "TmacError", "quantize"]
+__all__ = ["Format", "Layer", "Library", "QuantizedWeights", "TmacError", "quantize"]

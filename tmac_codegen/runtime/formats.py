@@ -107,6 +107,13 @@ class Format:
         return 0.5 if self.bits == 1 else float(1 << (self.bits - 1))
 
     @property
+    def fixed_zero(self) -> float | None:
+        """Two-level kernels build the zero point into their integer sums, so the format fixes it."""
+        if not self.super_group:
+            return None
+        return 0 if self.offsets or self.codebook else 1 << (self.bits - 1)
+
+    @property
     def sub_range(self) -> tuple[int, int]:
         """The least and greatest second-level scale."""
         lowest = -(1 << (self.sub_bits - 1)) if self.sub_signed else 0

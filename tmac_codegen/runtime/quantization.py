@@ -74,7 +74,9 @@ def quantize(dense: ArrayLike, format: str | Format) -> QuantizedWeights:
 
 
 def _ratio(above: Floats, below: Floats) -> Floats:
-    return np.divide(above, below, out=np.zeros_like(above), where=below != 0)
+    ratio = np.zeros_like(above)
+    np.divide(above, below, out=ratio, where=below != 0)
+    return ratio
 
 
 def _store(wanted: Floats, format: Format) -> tuple[Floats, NDArray[Any] | None, Floats]:
@@ -91,7 +93,7 @@ def _store(wanted: Floats, format: Format) -> tuple[Floats, NDArray[Any] | None,
     return real, sub.astype(np.int8 if format.sub_signed else np.uint8), spread * sub
 
 
-def _rounded(values: Floats, format: Format) -> Floats:
+def _rounded(values: NDArray[Any], format: Format) -> Floats:
     stored, largest = reals.rounded(values, format.real), float(np.abs(values).max())
     # Below 2**-20, float16 keeps fewer than four bits of a scale.
     if not np.isfinite(stored).all() or (format.real == "float16" and 0 < largest < 2**-20):

@@ -1,5 +1,6 @@
 """Quantised weights as plain arrays, checked once on the way in."""
 
+import copy
 import operator
 from typing import Any
 
@@ -105,6 +106,15 @@ class QuantizedWeights:
             dense += self._per_group(self.offsets, self.sub_offsets).take(group, 1)
         return dense if self.order is None else dense.take(np.argsort(self.order), 1)
 
+    def take(self, outputs: slice | NDArray[np.integer[Any]]) -> "QuantizedWeights":
+        """Some of the outputs, in the same format."""
+        part = copy.copy(self)
+        for name in ("codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets"):
+            if isinstance(values := getattr(self, name), np.ndarray):
+                setattr(part, name, np.ascontiguousarray(values[outputs]))
+        part.outputs = len(part.codes)
+        return part
+
     def fits(self, other: Format) -> bool:
         """Whether `other` holds these weights exactly."""
         own = self.format
@@ -141,7 +151,7 @@ def as_floats(name: str, values: ArrayLike) -> NDArray[np.float32]:
     if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
         raise TmacError(f"{name} must be real numbers, not {array.dtype}")
     with np.errstate(over="ignore"):
-        return np.require(array, np.float32, "CAE")
+        return np.require(array, np.float32, ["C", "A", "E"])
 
 
 def _whole(name: str, value: int) -> int:
@@ -172,7 +182,7 @@ def _integers(name: str, values: ArrayLike, shape: tuple[int, ...], lowest: int,
     least, greatest = int(array.min()), int(array.max())
     if least < lowest or greatest > highest:
         raise TmacError(f"{name} run from {least} to {greatest}, outside their bits' range, {lowest} to {highest}")
-    return np.require(array, np.int8 if lowest < 0 else np.uint8, "CE")
+    return np.require(array, np.int8 if lowest < 0 else np.uint8, ["C", "E"])
 
 
 def _permutation(order: ArrayLike, inputs: int) -> NDArray[np.int32]:

@@ -1,0 +1,96 @@
+"""The C interface of `tmac.h`, through ctypes."""
+
+import ctypes
+import hashlib
+import os
+import threading
+from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import TmacError
+
+ALIGNMENT = 64
+HEADER_BYTES = 64
+PACKED_VERSION = 1
+PACKED_MAGIC = b"TMACPACK"
+HEADER = np.dtype(
+    [("magic", "S8"), ("version", "<u4"), ("zero", "<f4"), ("layout", "<u8"), ("outputs", "<i8"), ("inputs", "<i8")]
+)
+
+
+class CLayer(ctypes.Structure):
+    _fields_ = (
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("output_tile", c_int64),
+        ("threads", c_int64),
+        ("internal", c_void_p * 8),
+    )
+
+
+class CSource(ctypes.Structure):
+    _fields_ = (
+        ("codes", c_void_p),
+        ("scales", c_void_p),
+        ("zeros", c_void_p),
+        ("zero", c_float),
+        ("offsets", c_void_p),
+        ("sub_scales", c_void_p),
+        ("sub_offsets", c_void_p),
+    )
+
+
+class Code:
+    """A loaded shared library's functions, without their prefix."""
+
+    def __init__(self, binary: bytes, prefix: str) -> None:
+        library = load_library(binary)
+
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}_{name}", library))
+
+        pointer, size, count = c_void_p, c_size_t, c_int64
+        self.error_text = function("error_text", c_char_p, c_int)
+        self.find = function("find", c_int, c_char_p, count, count, c_int, pointer)
+        self.packed_size = function("packed_size", size, pointer)
+        self.workspace_size = function("workspace_size", size, pointer, count)
+        self.round_scale = function("round_scale", c_float, pointer, c_float)
+        self.pack = function("pack", c_int, pointer, pointer, pointer, size)
+        self.pack_gguf = function("pack_gguf", c_int, pointer, c_int, pointer, size, pointer, size)
+        self.bind = function("bind", c_int, pointer, pointer, size, pointer, pointer)
+        self.matmul = function("matmul", c_int, pointer, pointer, count, pointer, pointer, size, pointer)
+        self.precompute = function("precompute", c_int, pointer, pointer, count, count, count, count, pointer, size)
+        self.accumulate = function("accumulate", c_int, pointer, pointer, size, count, count, count, pointer, count)
+        self.pool_create = function("pool_create", c_int, c_int, pointer)
+
+    def check(self, error: int, subject: object) -> None:
+        if error:
+            raise TmacError(f"{subject}: {self.error_text(error).decode()}")
+
+
+_loaded: dict[bytes, ctypes.CDLL] = {}
+_loading = threading.Lock()
+
+
+def load_library(binary: bytes) -> ctypes.CDLL:
+    """Loads a private copy: the loader knows a library by its path, and would hand back an earlier export's code."""
+    key = hashlib.sha256(binary).digest()
+    with _loading:
+        if key not in _loaded:
+            descriptor = os.memfd_create("tmac")  # stays open, so that no later library gets the same path
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(binary)
+            _loaded[key] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        return _loaded[key]
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
+def address(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data

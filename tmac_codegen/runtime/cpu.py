@@ -1,0 +1,33 @@
+"""What Linux says of this machine's processor."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+
+@functools.cache
+def _first_core() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().partition("\n\n")[0].splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def features() -> frozenset[str]:
+    return frozenset(_first_core().get("flags", "").split())
+
+
+def name() -> str:
+    """A name fit for a folder. Virtual machines hide the model's name, so it ends in the family and model numbers."""
+    core = _first_core()
+    model = re.sub(r"\((r|tm)\)|\bcpu\b|\bprocessor\b|@.*", "", core.get("model name", "unknown").lower())
+    return "-".join(re.findall(r"[a-z0-9]+", f"{model} {core.get('cpu family', '')} {core.get('model', '')}"))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def last_cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=0)

@@ -1,0 +1,86 @@
+"""A layer: packed weights, ready to multiply."""
+
+import ctypes
+import numbers
+import threading
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import cpu, store
+from .abi import CLayer, Code, address, aligned_bytes
+from .errors import TmacError
+from .files import PathLike
+from .formats import Format
+from .packed import Packed
+from .pool import default_threads, shared_pool
+from .weights import as_floats
+
+_FLOAT32 = np.dtype(np.float32)
+_LARGEST_KEPT_WORKSPACE = 64 << 20
+
+
+class _Workspace(threading.local):
+    """One for each calling thread, shared by all layers, so that it stays in cache."""
+
+    kept: tuple[NDArray[np.uint8] | None, int, int] = None, 0, 0  # the memory, its address and its size
+
+
+_workspace = _Workspace()
+
+
+class Layer:
+    """Call it as `layer(x)`, from any number of threads. `Library.pack` and `Library.load` make one."""
+
+    def __init__(self, code: Code, find: Callable[[int], CLayer], packed: Packed) -> None:
+        self.packed, self.outputs, self.inputs = packed, packed.outputs, packed.inputs
+        self._code, self._find = code, find
+        self._bound: dict[int | None, tuple[CLayer, int, int, bool]] = {}
+        self._bind(1)
+
+    @property
+    def format(self) -> Format:
+        return self.packed.layout.format
+
+    def __repr__(self) -> str:
+        return f"<Layer {self.format}:{self.outputs}x{self.inputs}>"
+
+    def __call__(self, x: ArrayLike, threads: int | None = None) -> NDArray[np.float32]:
+        """(..., inputs) numbers to (..., outputs) float32. By default it uses the process's cores, up to eight."""
+        if not (type(x) is np.ndarray and x.dtype is _FLOAT32 and x.flags.carray):
+            x = as_floats("x", x)
+        shape = x.shape
+        if not shape or shape[-1] != self.inputs:
+            raise TmacError(f"x has shape {shape}, but this layer takes (..., {self.inputs})")
+        _, layer, one_token, parallel = self._bound.get(threads) or self._bind(threads)
+        code, batch = self._code, x.size // self.inputs
+        needed = one_token if batch == 1 else code.workspace_size(layer, batch)
+        memory, workspace, size = _workspace.kept
+        if needed > size:
+            memory = aligned_bytes(needed)
+            workspace, size = memory.ctypes.data, needed
+            if needed <= _LARGEST_KEPT_WORKSPACE:
+                _workspace.kept = memory, workspace, size
+        y = np.empty((*shape[:-1], self.outputs), _FLOAT32)
+        pool = shared_pool(code) if parallel else None
+        if error := code.matmul(layer, x.ctypes.data, batch, y.ctypes.data, workspace, size, pool):
+            code.check(error, self)
+        return y
+
+    def save(self, path: PathLike) -> None:
+        """Writes the packed weights, for `Library.load`."""
+        packed = self.packed
+        with store.writing(path, ["layer"], [packed.layout]) as writer:
+            writer.add("layer", packed.layout, (self.outputs, self.inputs), [packed.data], packed.bias, packed.order)
+
+    def _bind(self, threads: int | None) -> tuple[CLayer, int, int, bool]:
+        if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
+            raise TmacError(f"threads must be a whole number from 1, not {threads!r}")
+        count = default_threads() if threads is None else min(int(threads), cpu.usable_cores())
+        layer, packed, code = self._find(count), self.packed, self._code
+        pointer = ctypes.addressof(layer)
+        arrays = address(packed.data), packed.data.size, address(packed.bias), address(packed.order)
+        code.check(code.bind(pointer, *arrays), self)
+        # Of two threads that get here at once, both must go on with the entry that is kept.
+        return self._bound.setdefault(threads, (layer, pointer, code.workspace_size(pointer, 1), count > 1))

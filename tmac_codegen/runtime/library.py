@@ -1,0 +1,118 @@
+"""A bundle, loaded."""
+
+import ctypes
+import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import cpu
+from .abi import ALIGNMENT, CLayer, Code, CSource, address, aligned_bytes
+from .errors import TmacError
+from .files import PathLike
+from .formats import Format
+from .layer import Layer
+from .layout import Layout
+from .manifest import NAME, read_binary, read_manifest
+from .packed import Packed
+from .store import Stored
+from .weights import QuantizedWeights, as_floats
+
+
+class Library:
+    """The kernels in a folder that `tmac export` wrote. Any shape of an exported format works."""
+
+    def __init__(self, folder: PathLike) -> None:
+        manifest = read_manifest(Path(folder))
+        self._open(str(folder), manifest, read_binary(Path(folder), manifest, f"lib{manifest['name']}.so"))
+
+    @classmethod
+    def in_memory(cls, files: Mapping[str, bytes]) -> "Library":
+        """From a bundle's files, as they were just built."""
+        library, manifest = cls.__new__(cls), json.loads(files[NAME])
+        library._open("the library", manifest, files[f"lib{manifest['name']}.so"])
+        return library
+
+    def _open(self, folder: str, manifest: dict[str, Any], binary: bytes) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.entries: dict[Format, dict[str, Any]] = {}  # for each format, the best target's that runs here
+        for entry in self.manifest["entries"]:
+            if cpu.features().issuperset(entry["features"]):
+                self.entries.setdefault(Format.parse(entry["format"]), entry)
+        if not self.entries:
+            missing = ", ".join(sorted(set(self.manifest["entries"][-1]["features"]) - cpu.features()))
+            raise TmacError(
+                f"{self.folder} was exported for {', '.join(self.manifest['targets'])}, and this CPU lacks {missing}: "
+                "export it for a target that `tmac targets` says runs here"
+            )
+        self.layouts = {format: Layout.from_json(entry["layout"]) for format, entry in self.entries.items()}
+        self.code = Code(binary, manifest["name"])
+
+    def pack(self, weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
+        """Packs weights in their own format, or else in the smallest of the bundle's that holds them exactly."""
+        return self.layer(self.packed(weights, bias))
+
+    def load(self, path: PathLike, name: str | None = None) -> Layer:
+        """Maps a saved layer into memory. `name` picks one from a model's file."""
+        stored = Stored(path)
+        if name is None and len(stored) == 1:
+            (name,) = stored
+        if name is None or name not in stored:
+            problem = "name one" if name is None else f"none is named {name!r}"
+            raise TmacError(f"{path} holds {len(stored)} layers, such as {next(iter(stored), None)!r}: {problem}")
+        return self.layer(stored[name])
+
+    def load_model(self, path: PathLike) -> dict[str, Layer]:
+        """Maps every layer of a file that `tmac export --weights` wrote."""
+        return {name: self.layer(packed) for name, packed in Stored(path).items()}
+
+    def packed(self, weights: QuantizedWeights, bias: ArrayLike | None = None, format: Format | None = None) -> Packed:
+        require_quantized(weights)
+        format = format or self._format_for(weights)
+        if format.fixed_zero is not None and np.any(weights.zeros != format.fixed_zero):
+            raise TmacError(f"{format} has kernels for a zero point of {format.fixed_zero} only, not {weights.zeros}")
+        if bias is not None:
+            bias = as_floats("bias", bias).copy()
+            if bias.shape != (weights.outputs,):
+                raise TmacError(f"bias has shape {bias.shape}, but these weights need ({weights.outputs},)")
+        zeros, zero = (weights.zeros, 0.0) if isinstance(weights.zeros, np.ndarray) else (None, weights.zeros)
+        rest = (address(values) for values in (weights.offsets, weights.sub_scales, weights.sub_offsets))
+        source = CSource(address(weights.codes), address(weights.scales), address(zeros), zero, *rest)
+        layer = ctypes.byref(self.find(format, weights.shape, weights.shape, 1))
+        data = aligned_bytes(self.code.packed_size(layer))
+        self.code.check(self.code.pack(layer, ctypes.byref(source), address(data), data.size), weights)
+        order = None if weights.order is None else weights.order.copy()
+        return Packed(self.layouts[format], weights.outputs, weights.inputs, data, bias, order)
+
+    def layer(self, packed: Packed, tuned_as: tuple[int, int] | None = None) -> Layer:
+        """Repacks weights that are in another layout. `tuned_as` takes another shape's choice of kernels."""
+        if packed.layout not in self.layouts.values() or packed.data.ctypes.data % ALIGNMENT:
+            packed = self.packed(packed.unpack(), packed.bias)
+        shape = packed.outputs, packed.inputs
+        return Layer(self.code, functools.partial(self.find, packed.layout.format, shape, tuned_as or shape), packed)
+
+    def find(self, format: Format, shape: tuple[int, int], tuned_as: tuple[int, int], threads: int) -> CLayer:
+        layer = CLayer()
+        error = self.code.find(str(format).encode(), *tuned_as, threads, ctypes.byref(layer))
+        self.code.check(error, f"{format}:{shape[0]}x{shape[1]}")
+        layer.outputs, layer.inputs = shape
+        return layer
+
+    def _format_for(self, weights: QuantizedWeights) -> Format:
+        if weights.format in self.layouts:
+            return weights.format
+        if fitting := [format for format in self.layouts if weights.fits(format)]:
+            return min(fitting, key=lambda format: format.nbytes(*weights.shape))
+        raise TmacError(
+            f"these weights are {weights.format}, and {self.folder} has kernels for "
+            f"{', '.join(map(str, self.layouts))}: export {weights.format}:{weights.outputs}x{weights.inputs} too"
+        )
+
+
+def require_quantized(weights: object) -> None:
+    if not isinstance(weights, QuantizedWeights):
+        raise TmacError(f"weights must be QuantizedWeights, not {type(weights).__name__}: `quantize` makes them")

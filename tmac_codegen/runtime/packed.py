@@ -1,0 +1,80 @@
+"""Packed weights, and the way back from them to codes and scales."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import reals
+from .abi import HEADER, HEADER_BYTES, PACKED_MAGIC, PACKED_VERSION
+from .layout import Field, Layout
+from .weights import QuantizedWeights
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`data` is what `tmac_pack` wrote: a header, then the blocks."""
+
+    layout: Layout
+    outputs: int
+    inputs: int
+    data: NDArray[np.uint8]
+    bias: NDArray[np.float32] | None = None
+    order: NDArray[np.int32] | None = None
+
+    def unpack(self) -> QuantizedWeights:
+        """The weights that were packed, exactly. It follows the layout's description, so any layout unpacks."""
+        format = self.layout.format
+
+        def real(field: Field) -> NDArray[np.float32]:
+            return reals.from_bits(self._field(field), format.real)
+
+        def sub(field: Field) -> NDArray[Any] | None:
+            if not self.layout.pieces(field):
+                return None
+            values = self._field(field)[:, : format.groups(self.inputs)].astype(np.int16) + format.sub_range[0]
+            return values.astype(np.int8 if format.sub_signed else np.uint8)
+
+        zeros = self.data[: HEADER.itemsize].view(HEADER)["zero"][0]
+        if format.zeros != "constant":
+            zeros = real("zeros") if format.zeros == "real" else self._field("zeros")
+        weights = QuantizedWeights(
+            self._field("codes")[:, : self.inputs],
+            real("scales"),
+            format.bits,
+            format.group,
+            zeros,
+            real("offsets") if format.offsets else None,
+            order=self.order,
+            sub_scales=sub("sub_scales"),
+            sub_offsets=sub("sub_offsets"),
+            sub_bits=format.sub_bits,
+            super_group=format.super_group,
+        )
+        weights.format = format
+        return weights
+
+    def _field(self, field: Field) -> NDArray[Any]:
+        """(outputs, items) unsigned integers."""
+        layout = self.layout
+        blocks = self.data[HEADER_BYTES:].reshape(-1, layout.block_bytes(self.inputs))
+        total: Any = 0
+        for piece in layout.pieces(field):
+            if piece in layout.head:
+                records = blocks[:, None, : layout.head_bytes]
+            else:
+                records = blocks[:, layout.head_bytes :].reshape(len(blocks), -1, layout.record_bytes)
+            raw = records[..., layout.offset(piece) :][..., : piece.nbytes]
+            items = min(piece.extent("item"), layout.inputs)
+            for bit in range(piece.extent("bit")):
+                place = np.arange(layout.rows)[:, None], np.arange(items)[None]
+                byte, shift = (np.broadcast_to(part, (layout.rows, items)) for part in piece.locate(8, *place, bit))
+                bits: Any = raw.take(byte, 2) >> shift.astype(np.uint8) & 1
+                total = total | bits.astype(np.uint8 if field == "codes" else np.uint32) << (piece.first_bit + bit)
+        return np.asarray(total.transpose(0, 2, 1, 3).reshape(len(blocks) * layout.rows, -1)[: self.outputs])
+
+
+def header(layout: Layout, outputs: int, inputs: int, zero: float) -> bytes:
+    fields = np.array((PACKED_MAGIC, PACKED_VERSION, zero, layout.id, outputs, inputs), HEADER)
+    return fields.tobytes().ljust(HEADER_BYTES, b"\0")

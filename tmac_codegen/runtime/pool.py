@@ -1,0 +1,25 @@
+"""The process's one thread pool. Every library shares it, so that their workers never compete for cores."""
+
+import ctypes
+import os
+
+from . import cpu
+from .abi import Code
+
+# A token's speed is bound by memory, which a few cores saturate.
+MOST_THREADS_BY_DEFAULT = 8
+
+_handles: list[int] = []
+os.register_at_fork(after_in_child=_handles.clear)  # threads don't survive a fork
+
+
+def default_threads() -> int:
+    return min(cpu.usable_cores(), MOST_THREADS_BY_DEFAULT)
+
+
+def shared_pool(code: Code) -> int:
+    if not _handles:
+        handle = ctypes.c_void_p()
+        code.check(code.pool_create(cpu.usable_cores(), ctypes.byref(handle)), "the thread pool")
+        _handles.append(handle.value or 0)  # should two threads race here, the loser's workers only ever sleep
+    return _handles[0]

@@ -1,0 +1,136 @@
+"""Packed weights on disk: a safetensors file whose tensors can be mapped into memory and used in place.
+
+Layer N has the tensors `N/packed` and perhaps `N/bias` and `N/order`, each padded to 64 bytes. The metadata's
+"tmac" entry is JSON: the format version, the layouts, and each layer's shape, layout and checksum.
+It is read and written here, not by the safetensors package, which would copy and can't stream.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .abi import ALIGNMENT, HEADER_BYTES
+from .errors import TmacError
+from .files import PathLike, replacing
+from .layout import Layout
+from .manifest import seal
+from .packed import Packed
+
+VERSION = 1
+LONGEST_INDEX = 100_000_000  # safetensors' own limit
+_TYPES = {"packed": ("U8", "u1"), "bias": ("F32", "<f4"), "order": ("I32", "<i4")}
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._start = file, file.tell()
+        self.tensors: dict[str, Any] = {}
+        self.layers: dict[str, Any] = {}
+        self.layouts: dict[str, Any] = {}
+
+    def add(
+        self,
+        name: str,
+        layout: Layout,
+        shape: tuple[int, int],
+        data: Iterable[bytes | NDArray[np.uint8]],
+        bias: NDArray[np.float32] | None,
+        order: NDArray[np.int32] | None,
+    ) -> None:
+        """`data` is the packed weights, in as many chunks as the caller likes."""
+        crc = 0
+        parts: dict[str, Iterable[Any]] = {"packed": data}
+        parts |= {part: [values] for part, values in (("bias", bias), ("order", order)) if values is not None}
+        for part, chunks in parts.items():
+            start = self._file.tell() - self._start
+            for chunk in chunks:
+                self._file.write(chunk)
+                crc = zlib.crc32(chunk, crc)
+            self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+            end, (label, dtype) = self._file.tell() - self._start, _TYPES[part]
+            count = (end - start) // np.dtype(dtype).itemsize
+            self.tensors[f"{name}/{part}"] = {"dtype": label, "shape": [count], "data_offsets": [start, end]}
+        key = f"{layout.id:016x}"
+        self.layouts[key] = layout.to_json()
+        self.layers[name] = {"outputs": shape[0], "inputs": shape[1], "layout": key, "crc32": crc}
+
+
+@contextmanager
+def writing(path: PathLike, names: Sequence[str], layouts: Iterable[Layout]) -> Iterator[Writer]:
+    """The index comes first in the file but is known last, so room is left for these names and layouts."""
+    room = 512 + sum(2 * len(json.dumps(layout.to_json())) for layout in layouts)
+    room += sum(512 + 5 * len(json.dumps(name)) for name in names)
+    room += -(room + 8) % ALIGNMENT
+    with replacing(path) as file:
+        file.seek(8 + room)
+        writer = Writer(file)
+        yield writer
+        ours = seal({"format_version": VERSION, "layouts": writer.layouts, "layers": writer.layers})
+        index = json.dumps({"__metadata__": {"tmac": json.dumps(ours)}, **writer.tensors}).encode()
+        assert len(index) <= room
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + index.ljust(room))
+
+
+class Stored(Mapping[str, Packed]):
+    """A mapped file. Each layer's checksum is verified as it is taken."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise TmacError(f"{self.path} is not a file of packed weights: there is no such file")
+        with self._reading():
+            file = np.asarray(np.memmap(self.path, np.uint8, "r"))
+            room = int(file[:8].view("<u8")[0])
+            if room > min(len(file) - 8, LONGEST_INDEX):
+                raise ValueError("its index is cut short")
+            self._tensors, self._data = json.loads(file[8 : 8 + room].tobytes()), file[8 + room :]
+            self._index = json.loads(self._tensors.pop("__metadata__")["tmac"])
+            if (version := self._index["format_version"]) > VERSION:
+                raise TmacError(
+                    f"{self.path} has format version {version}, and this release reads {VERSION}: upgrade tmac-codegen"
+                )
+            if seal(self._index) != self._index:
+                raise ValueError("its index was edited")
+            if max((tensor["data_offsets"][1] for tensor in self._tensors.values()), default=0) != len(self._data):
+                raise ValueError("its length is not what its index says")
+
+    def __getitem__(self, name: str) -> Packed:
+        layer = self._index["layers"][name]
+        with self._reading():
+            layout = Layout.from_json(self._index["layouts"][layer["layout"]])
+            outputs, inputs = layer["outputs"], layer["inputs"]
+            packed = HEADER_BYTES + -(-outputs // layout.rows) * layout.block_bytes(inputs)
+            arrays, crc = {}, 0
+            for part, count in (("packed", packed), ("bias", outputs), ("order", inputs)):
+                if tensor := self._tensors.get(f"{name}/{part}"):
+                    arrays[part] = np.frombuffer(self._data, _TYPES[part][1], count, tensor["data_offsets"][0])
+                    crc = zlib.crc32(arrays[part].data, crc)
+            if crc != layer["crc32"]:
+                raise ValueError(f"the checksum of {name!r} is wrong")
+            return Packed(layout, outputs, inputs, arrays["packed"], arrays.get("bias"), arrays.get("order"))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._index["layers"]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._index["layers"]
+
+    def __len__(self) -> int:
+        return len(self._index["layers"])
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except TmacError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise TmacError(f"{self.path} is damaged, or holds no packed weights ({cause}): pack them again") from None
