@@ -1,0 +1,1 @@
+"""From a scheduled definition to an object file."""

@@ -1,0 +1,1 @@
+"""Vector instructions beside their scalar meanings, one file for each instruction set."""

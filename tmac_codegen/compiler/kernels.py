@@ -1,0 +1,69 @@
+"""A kernel: one definition, scheduled for one target."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvm import s_tir
+
+from ..definitions.definition import Definition, Expr, PrimFunc
+from ..home import cached, digest
+from ..knobs import Knobs
+from ..registry import source_digest
+from ..runtime.layout import Layout
+from ..schedule import Schedule
+from ..targets import Target
+from .lowering import lower
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An accumulate with these knobs or, with none, the precompute."""
+
+    target: Target
+    schedule: Schedule
+    layout: Layout
+    knobs: Knobs | None = None
+
+    @property
+    def key(self) -> str:
+        knobs = self.knobs and self.knobs.but(panel=0)  # the driver's alone: it doesn't change the code
+        return digest(self.target.name, self.schedule.name, source_digest(self.schedule), self.layout.id, knobs)
+
+    @property
+    def precompute(self) -> "Kernel":
+        return Kernel(self.target, self.schedule, self.layout)
+
+    @property
+    def plainest(self) -> "Kernel":
+        return Kernel(self.target, self.schedule, self.layout, self.schedule.plainest())
+
+    def symbol(self, prefix: str) -> str:
+        return f"{prefix}_{'accumulate' if self.knobs else 'precompute'}_{self.key[:12]}"
+
+    def definition(self) -> Definition:
+        if self.knobs is None:
+            return self.schedule.define_precompute(self.layout)
+        return self.schedule.define_accumulate(self.layout, self.knobs)
+
+    def scheduled(self, definition: Definition) -> PrimFunc:
+        sch = s_tir.Schedule(definition.function())
+        if self.knobs is None:
+            self.schedule.precompute(sch, self.layout)
+        else:
+            self.schedule.accumulate(sch, self.layout, self.knobs)
+        return sch.mod["main"]
+
+    def module(self, prefix: str) -> Expr:
+        definition = self.definition()
+        return lower(definition, self.scheduled(definition), self.symbol(prefix), self.target)
+
+    def object(self, prefix: str) -> bytes:
+        return cached(lambda: object_code(self.module(prefix)), self.symbol(prefix))
+
+
+def object_code(module: Expr) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        module.write_to_file(str(path), "o")
+        return path.read_bytes()

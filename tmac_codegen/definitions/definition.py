@@ -1,0 +1,60 @@
+"""A definition: a TensorExpr program, and the way that its tensors lie behind a C function's arguments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tvm import te, tirx
+
+# TVM's objects carry no type information.
+Expr: TypeAlias = Any
+Tensor: TypeAlias = Any
+PrimFunc: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor that lies `offset` bytes behind a pointer argument.
+
+    `strides` are those of its leading axes, in elements. The other axes are dense.
+    """
+
+    tensor: Tensor
+    pointer: str
+    offset: int = 0
+    strides: Sequence[Expr] = ()
+
+
+@dataclass(frozen=True)
+class Definition:
+    """The C function takes `pointers`, then `scalars`."""
+
+    pointers: Sequence[str]
+    scalars: Sequence[Expr]
+    views: Sequence[View] = field(repr=False)
+
+    def function(self) -> PrimFunc:
+        """The program with no schedule."""
+        return te.create_prim_func([*(view.tensor for view in self.views), *self.scalars], "int64")
+
+
+def size(name: str) -> Expr:
+    """A size that is known only at run time."""
+    return te.var(name, "int64")
+
+
+def axis(extent: Expr, name: str) -> Expr:
+    """An axis to sum over."""
+    return te.reduce_axis((0, extent), name)
+
+
+def looked_up(value: Expr, entry: Expr, index: Expr) -> Expr:
+    """`table[index]`, once summed over `entry`, where `value` is `table[entry]`.
+
+    TVM can't match an indirect load with an instruction, but it can match this.
+    """
+    return tirx.Select(index == entry, value, tirx.const(0, str(value.ty)))
+
+
+def nibble(byte: Expr, shift: Expr) -> Expr:
+    return byte.astype("int64") >> shift & 15

@@ -1,0 +1,104 @@
+"""Lookup-accumulate: y = W x, from bit planes and tables.
+
+    found  =  Σ step, table, plane   2**plane · table[nibble of that plane]             exact, in 16 bits
+    y      =  Σ span   unit · (scale · (found + base - zero · total) + offset · total)  in float32
+
+`tables.py` defines unit, base and total. Two-level formats apply each group's integer scales in between.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from tvm import te, tirx
+
+from ..runtime.layout import Layout
+from .definition import Definition, Expr, axis, looked_up, nibble
+from .operands import At, Operands
+from .planes import STEP, row_in
+from .tables import Tables
+
+Term = Callable[[At, Expr], Expr]
+
+
+def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
+    given, rows = Operands(layout, streams, tokens), layout.rows
+    term = (_two_levels if layout.format.super_group else _one_level)(given)
+    record, span = axis(given.records, "record"), axis(layout.spans, "span")
+
+    def output(tile: Expr, token: Expr, stream: Expr, block: Expr, row: Expr) -> Expr:
+        at = At(tile, block, record, span, stream, token)
+        return te.sum(term(at, row) * given.workspace("unit", at), [record, span])
+
+    return given.definition(te.compute((given.tiles, tokens, streams, given.blocks, rows), output, "y"))
+
+
+def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) -> Expr:
+    """The weighted sum of the entries that a row's planes select, over some steps of a span."""
+    layout = given.layout
+    step, half, entry = axis(steps, "step"), axis(2, "half"), axis(16, "entry")
+    value = given.workspace("tables", at, first_step + step, half, entry).astype("int16")
+    per_span = layout.span // STEP
+    planes = []
+    for piece in layout.pieces("codes"):
+        for bit in range(piece.extent("bit")):
+            byte, _ = piece.locate(8, row_in(slot), 0, bit)
+            codes = given.words(
+                piece, "uint8", at, at.span * per_span + first_step + step, byte, rows=layout.spans * per_span
+            )
+            weight = tirx.const(1 << (piece.first_bit + bit), "int16")
+            planes.append(looked_up(value, entry, nibble(codes, 4 * half)) * weight)
+    return te.sum(functools.reduce(operator.add, planes), [step, half, entry])
+
+
+def _one_level(given: Operands) -> Term:
+    layout = given.layout
+    found = given.stage("found", (layout.rows,), lambda at, slot: _lookups(given, at, slot, 0, layout.span // STEP))
+    # The 16-bit sums wrap around, and are right when read as unsigned.
+    wide = given.stage("wide", (layout.rows,), lambda at, row: found[*at, row_in(row)].astype("int32") & 0xFFFF)
+
+    def term(at: At, row: Expr) -> Expr:
+        base, total = given.workspace("base", at), given.workspace("total", at)
+        product = wide[*at, row].astype("float32") + (base - given.real("zeros", at, row) * total)
+        scaled = given.real("scales", at, row) * product
+        return scaled + given.real("offsets", at, row) * total if layout.format.offsets else scaled
+
+    return term
+
+
+def _two_levels(given: Operands) -> Term:
+    layout, format = given.layout, given.layout.format
+    rows, pairs, steps = layout.rows, Tables(layout).groups // 2, format.group // STEP
+
+    def unpacked(field: Expr) -> Expr:
+        def value(at: At, pair: Expr, row: Expr, g: Expr) -> Expr:
+            stored = given.integer(field, "uint16", at, row, (at.span * pairs + pair) * 2 + g)
+            return stored + tirx.const(format.sub_range[0], "int16")
+
+        return given.stage(f"{field}_unpacked", (pairs, rows, 2), value)
+
+    def weighted(name: str, field: Expr, values: Expr) -> Expr:
+        """Σ sub-scale · value over a span's groups: at most 255 · 15 · 255 · 32, within 32 bits."""
+        sub, pair, g = unpacked(field), axis(pairs, "pair"), axis(2, "g")
+
+        def value(at: At, row: Expr) -> Expr:
+            return te.sum(values(at, pair, g, row).astype("int32") * sub[*at, pair, row, g].astype("int32"), [pair, g])
+
+        return given.stage(name, (rows,), value)
+
+    found = given.stage(
+        "found", (pairs, 2, rows), lambda at, pair, g, slot: _lookups(given, at, slot, (2 * pair + g) * steps, steps)
+    )
+    product = given.stage(
+        "product",
+        (pairs, 2, rows),
+        lambda at, pair, g, slot: found[*at, pair, g, slot] + given.workspace("group_base", at, 2 * pair + g),
+    )
+    scaled = weighted("scaled", "sub_scales", lambda at, pair, g, row: product[*at, pair, g, row_in(row)])
+    if not format.offsets:
+        return lambda at, row: given.real("scales", at, row) * scaled[*at, row].astype("float32")
+    shifted = weighted("shifted", "sub_offsets", lambda at, pair, g, row: given.workspace("group_total", at, pair, g))
+    return lambda at, row: (
+        given.real("scales", at, row) * scaled[*at, row].astype("float32")
+        + given.real("offsets", at, row) * shifted[*at, row].astype("float32")
+    )

@@ -1,0 +1,93 @@
+"""The arguments of every accumulate kernel, as tensors.
+
+    void accumulate(const void *weights, const void *workspace, float *y,
+                    int64_t blocks, int64_t records, int64_t tiles, int64_t y_stride, float zero)
+
+The weights are `streams` runs of `blocks` blocks, one run after another. The batch is `tiles` tiles of `tokens`.
+"""
+
+import functools
+import operator
+from typing import NamedTuple
+
+from tvm import te, tirx
+
+from ..runtime.layout import Field, Layout, Piece
+from .definition import Definition, Expr, Tensor, View, size
+from .tables import Tables
+
+
+class At(NamedTuple):
+    """One span of one block of weights, against one token. Every stage of a kernel starts with these axes."""
+
+    tile: Expr
+    block: Expr
+    record: Expr
+    span: Expr
+    stream: Expr
+    token: Expr
+
+
+class Operands:
+    def __init__(self, layout: Layout, streams: int, tokens: int) -> None:
+        self.layout, self.streams, self.tokens = layout, streams, tokens
+        self.blocks, self.records, self.tiles, self.y_stride = map(size, ("blocks", "records", "tiles", "y_stride"))
+        self.zero = te.var("zero", "float32")
+        self._views: dict[str, View] = {}
+
+    def stage(self, name: str, shape: tuple[int, ...], value: Expr) -> Tensor:
+        """A tensor with `shape` values, `value(at, ...)`, at each place."""
+        places = self.tiles, self.blocks, self.records, self.layout.spans, self.streams, self.tokens
+        names = [*At._fields, *value.__code__.co_varnames[1 : 1 + len(shape)]]
+        return te.compute((*places, *shape), lambda *i: value(At(*i[:6]), *i[6:]), name, varargs_names=names)
+
+    def workspace(self, part: str, at: At, *index: Expr) -> Expr:
+        """A value that the precompute left."""
+        tables, spans = Tables(self.layout), self.records * self.layout.spans
+        if part not in self._views:
+            _, shape, dtype = tables.parts()[part]
+            tensor = te.placeholder((self.tiles, self.tokens, self.records, self.layout.spans, *shape), dtype, part)
+            self._views[part] = tables.view(tensor, spans * self.tokens, spans, self.layout.spans, 1)
+        return self._views[part].tensor[at.tile, at.token, at.record, at.span, *index]
+
+    def words(self, piece: Piece, dtype: str, at: At, *index: Expr, rows: int | None = None) -> Expr:
+        """A word of a piece of the weights. With `rows`, the piece is indexed as that many rows of words."""
+        layout, name = self.layout, f"{piece.field}{piece.first_bit or ''}"
+        if name not in self._views:
+            width = int(dtype.lstrip("uintfloa")) // 8
+            shape = (piece.nbytes // width,) if rows is None else (rows, piece.nbytes // width // rows)
+            tensor = te.placeholder((self.streams, self.blocks, self.records, *shape), dtype, name)
+            block = self.records * (layout.record_bytes // width) + layout.head_bytes // width
+            start, record = (0, 0) if piece in layout.head else (layout.head_bytes, layout.record_bytes // width)
+            self._views[name] = View(
+                tensor, "weights", start + layout.offset(piece), [self.blocks * block, block, record]
+            )
+        return self._views[name].tensor[at.stream, at.block, at.record, *index]
+
+    def integer(self, field: Field, dtype: str, at: At, row: Expr, item: Expr = 0) -> Expr:
+        """A small unsigned integer, put together from its pieces, which are read in words of `dtype`."""
+        parts = []
+        for piece in self.layout.pieces(field):
+            word, shift = piece.locate(int(dtype.removeprefix("uint")), row, item)
+            mask, first = (tirx.const(value, dtype) for value in ((1 << piece.extent("bit")) - 1, piece.first_bit))
+            parts.append((self.words(piece, dtype, at, word) >> shift.astype(dtype) & mask) << first)
+        return functools.reduce(operator.or_, parts).astype(dtype.removeprefix("u"))
+
+    def real(self, field: Field, at: At, row: Expr) -> Expr:
+        """A scale, zero point or offset, as float32."""
+        format = self.layout.format
+        if field == "zeros" and format.zeros == "constant":
+            return self.zero
+        if field == "zeros" and format.zeros == "integer":
+            return self.integer(field, "uint32", at, row).astype("float32")
+        (piece,) = self.layout.pieces(field)
+        word, _ = piece.locate(format.real_bits, row)
+        if format.real == "bfloat16":
+            return tirx.reinterpret("float32", self.words(piece, "uint16", at, word).astype("uint32") << 16)
+        return self.words(piece, format.real, at, word).astype("float32")
+
+    def definition(self, y: Tensor) -> Definition:
+        """`y` is (tiles, tokens, streams, blocks, rows)."""
+        output = View(y, "y", 0, [self.y_stride * self.tokens, self.y_stride])
+        scalars = [self.blocks, self.records, self.tiles, self.y_stride, self.zero]
+        return Definition(("weights", "workspace", "y"), scalars, [*self._views.values(), output])

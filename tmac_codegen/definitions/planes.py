@@ -1,0 +1,104 @@
+"""The `planes32` layout: bit planes of 32 outputs, for byte shuffles on 32-byte vectors.
+
+A nibble holds one plane of four neighbouring codes, and indexes one table. A byte holds two nibbles, for the
+two tables of a *step* of eight inputs. Planes go in pairs, so that one multiply-add widens and weights both:
+
+    byte          0     1     2     3          30    31
+    vector     | p0  | p1  | p0  | p1  | ... | p0  | p1  |      16 slots, two planes each
+    slot          0           1                15
+
+The odd plane of 1- and 3-bit codes has a vector to itself, with a byte for each of the 32 slots.
+
+    record     | step | step | ... | scales | zeros | offsets |
+
+Slots hold the rows in the order 0-3, 8-11, 4-7, 12-15 (then the same from 16), which interleaving the 16-bit
+sums with zeros turns back into rows 0-7 and 8-15. Records lie in the order that a kernel reads them.
+"""
+
+from typing import Any
+
+from ..runtime.errors import TmacError
+from ..runtime.formats import WHOLE_ROW, Format
+from ..runtime.layout import Field, Layout, Piece, digits
+
+ROWS = 32
+STEP = 8
+# Activations share a scale across a span. Past 128 inputs, that would be less accurate than llama.cpp's int8.
+LONGEST_SPAN = 128
+
+
+def row_in(slot: Any) -> Any:
+    """The row that a slot holds. The permutation is its own inverse."""
+    return slot // 16 * 16 + slot // 4 % 2 * 8 + slot // 8 % 2 * 4 + slot % 4
+
+
+def planes32(format: Format) -> Layout:
+    if format.codebook or format.bits > 4:
+        raise TmacError(f"{format} has no kernel: table lookup needs 1 to 4 bits and no codebook")
+    if format.super_group:
+        inputs, span = format.super_group, _two_level_span(format)
+    else:
+        # A table's entries are at most 255, and their weighted sum over a span must fit in 16 bits.
+        longest = LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
+        inputs = format.group or longest
+        span = min(range(STEP, longest + 1, STEP), key=lambda span: -(-inputs // span) * (span + STEP))
+    steps = -(-inputs // span) * span // STEP
+
+    nibbles, pairs = "item/4:2 item/1:4", format.bits // 2
+    record = []
+    if pairs:
+        order = f"item/8:{steps} row/16:2 bit/2:{pairs} row/4:2 row/8:2 row/1:4 bit/1:2 {nibbles}"
+        record.append(Piece("codes", digits(order)))
+    if format.bits % 2:
+        record.append(Piece("codes", digits(f"item/8:{steps} row/4:2 row/16:2 row/8:2 row/1:4 {nibbles}"), 2 * pairs))
+    if format.super_group:
+        record += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
+
+    fields = [_per_row("scales", format.real_bits)]
+    if format.zeros == "real":
+        fields.append(_per_row("zeros", format.real_bits))
+    if format.zeros == "integer":
+        fields += [_per_row("zeros", bits, first) for first, bits in _powers_of_two(format.bits)]
+    if format.offsets:
+        fields.append(_per_row("offsets", format.real_bits))
+    if format.group == WHOLE_ROW:
+        return Layout("planes32", format, ROWS, inputs, span, tuple(record), head=tuple(fields))
+    return Layout("planes32", format, ROWS, inputs, span, tuple(record + fields))
+
+
+def _two_level_span(format: Format) -> int:
+    # One group's sum must fit a signed 16-bit number, and groups are scaled in pairs.
+    if format.group not in (16, 32) or format.super_group % LONGEST_SPAN or format.zeros != "constant":
+        raise TmacError(
+            f"{format} has no kernel: two-level scales need groups of 16 or 32, "
+            f"super-groups of a multiple of {LONGEST_SPAN}, and a constant zero point"
+        )
+    if format.bits == 1 and not format.offsets:
+        raise TmacError(f"{format} has no kernel: two-level scales on one bit need offsets")
+    return LONGEST_SPAN
+
+
+def _per_row(field: Field, bits: int, first_bit: int = 0) -> Piece:
+    return Piece(field, digits(f"row/1:{ROWS} bit/1:{bits}"), first_bit)
+
+
+def _sub_scales(field: Field, format: Format) -> list[Piece]:
+    """Vectors of 16-bit words: 8 rows by 2 groups. Further rows, then further groups, fill each word."""
+    # Whole bytes unpack faster, and are used where they make the weights at most 3% larger.
+    spare = (8 - format.sub_bits) * (1 + format.offsets) * format.super_group // format.group
+    whole_bytes = spare <= 0.03 * 8 * format.nbytes(1, format.super_group)
+    pieces = []
+    for first, bits in _powers_of_two(8 if whole_bytes else format.sub_bits):
+        octets = min(4, 16 // bits)
+        pairs = 16 // bits // octets
+        vectors = format.super_group // format.group // (2 * pairs)
+        if not vectors:
+            raise TmacError(f"{format} has no kernel: its super-group has too few groups to fill a vector")
+        order = f"item/{2 * pairs}:{vectors} row/{8 * octets}:{4 // octets} row/1:8 item/1:2"
+        pieces.append(Piece(field, digits(f"{order} item/2:{pairs} row/8:{octets} bit/1:{bits}"), first))
+    return pieces
+
+
+def _powers_of_two(bits: int) -> list[tuple[int, int]]:
+    """Cuts a value into (first bit, width) parts that never straddle a word."""
+    return [(bits & -2 * width, width) for width in (8, 4, 2, 1) if bits & width]

@@ -1,0 +1,146 @@
+"""AVX2. Shuffles and interleaves work within each 16-byte half of a vector."""
+
+import functools
+import operator
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from ..definitions.definition import Expr, looked_up, nibble
+from ..definitions.planes import row_in
+from .instruction import Instruction, load, splat
+
+
+def vpshufb(table: Expr, index: Expr) -> Expr:
+    """Looks up 32 indices in one 16-byte table."""
+    both = tirx.Shuffle([table, table], list(range(32)))
+    return tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.pshuf.b", both, index)
+
+
+def vpmaddubsw(values: Expr, even: int, odd: int) -> Expr:
+    """Adds neighbouring unsigned bytes, weighted, into 16 bits."""
+    weights = tirx.reinterpret("int8x32", splat(odd << 8 | even, "int16", 16))
+    return tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", values, weights)
+
+
+def vpmaddwd(first: Expr, second: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin("int32x8", "llvm.x86.avx2.pmadd.wd", first, second)
+
+
+def vpunpck(first: Expr, second: Expr, high: int) -> Expr:
+    """Interleaves the low or the high quarters of each half."""
+    lanes = first.ty.dtype.lanes
+    taken = [half * lanes // 2 + high * lanes // 4 + i for half in (0, 1) for i in range(lanes // 4)]
+    return tirx.Shuffle([first, second], [source + i for i in taken for source in (0, lanes)])
+
+
+def settled(sums: Expr) -> Expr:
+    """Emits nothing, but stops LLVM from regrouping a long chain of adds, which would spill."""
+    fenced = tirx.call_llvm_pure_intrin("float32x8", "llvm.arithmetic.fence", tirx.reinterpret("float32x8", sums))
+    return tirx.reinterpret(str(sums.ty), fenced)
+
+
+@functools.cache
+def lookup(bits: int) -> Instruction:
+    """One step, eight inputs, of every plane of 32 slots. No sum saturates: the largest is (4 + 8) · 255."""
+    pairs, odd = divmod(bits, 2)
+
+    def meaning(*arguments: Expr) -> Expr:
+        first, tables, *second, slot, half, entry = arguments
+        paired, single = first, (second or [first])[0]
+        vector, lane = slot // 16, slot % 16
+        planes = [paired[(vector * pairs + plane // 2) * 32 + lane * 2 + plane % 2] for plane in range(2 * pairs)]
+        if odd:
+            planes.append(single[lane // 8 * 16 + vector * 8 + lane % 8])
+        value = tables[half, entry].astype("int16")
+        terms = [
+            looked_up(value, entry, nibble(codes, 4 * half)) * tirx.const(1 << plane, "int16")
+            for plane, codes in enumerate(planes)
+        ]
+        return functools.reduce(operator.add, terms)
+
+    def code(sums: Expr, first: Expr, tables: Expr, *second: Expr) -> Iterator[Expr]:
+        paired, single = first, (second or [first])[0]
+
+        def entries(codes: Expr) -> list[Expr]:
+            indices = codes & splat(15, "uint8", 32), codes >> splat(4, "uint8", 32)
+            return [vpshufb(load(tables, 16 * half, 16), indices[half]) for half in (0, 1)]
+
+        for vector in (0, 1):
+            total = load(sums, 16 * vector, 16)
+            for pair in range(pairs):
+                low, high = entries(load(paired, (vector * pairs + pair) * 32, 32))
+                weights = 1 << 2 * pair, 2 << 2 * pair
+                total = settled(total + (vpmaddubsw(low, *weights) + vpmaddubsw(high, *weights)))
+            if odd:
+                low, high = entries(load(single, 0, 32))
+                total = settled(total + vpmaddubsw(vpunpck(low, high, vector), 1 << 2 * pairs, 1 << 2 * pairs))
+            yield total
+
+    first, *second = [((size,), "uint8") for size in (64 * pairs, 32 * odd) if size]
+    operands = {"sums": ((32,), "int16"), "codes": first, "tables": ((2, 16), "uint8")}
+    return Instruction(
+        f"avx2_lookup{bits}", operands | dict(zip(["odd"], second, strict=False)), meaning, code, (2, 16)
+    )
+
+
+WIDEN = Instruction(
+    "avx2_widen",
+    {"wide": ((32,), "int32"), "sums": ((32,), "int16")},
+    meaning=lambda sums, row: sums[row_in(row)].astype("int32") & 0xFFFF,
+    code=lambda wide, sums: (
+        tirx.reinterpret("int32x8", vpunpck(load(sums, start, 16), splat(0, "int16", 16), high))
+        for start in (0, 16)
+        for high in (0, 1)
+    ),
+)
+
+SCALE_PAIR = Instruction(
+    "avx2_scale_pair",
+    {"scaled": ((32,), "int32"), "sums": ((2, 32), "int16"), "scales": ((32, 2), "int16")},
+    sums=(2,),
+    meaning=lambda sums, scales, row, g: sums[g, row_in(row)].astype("int32") * scales[row, g].astype("int32"),
+    code=lambda scaled, sums, scales: (
+        settled(
+            load(scaled, 8 * octet, 8)
+            + vpmaddwd(
+                vpunpck(load(sums, octet // 2 * 16, 16), load(sums, 32 + octet // 2 * 16, 16), octet % 2),
+                load(scales, 16 * octet, 16),
+            )
+        )
+        for octet in range(4)
+    ),
+)
+
+SHIFT_PAIR = Instruction(
+    "avx2_shift_pair",
+    {"shifted": ((32,), "int32"), "totals": ((2,), "int16"), "scales": ((32, 2), "int16")},
+    sums=(2,),
+    meaning=lambda totals, scales, row, g: totals[g].astype("int32") * scales[row, g].astype("int32"),
+    code=lambda shifted, totals, scales: (
+        load(shifted, 8 * octet, 8)
+        + vpmaddwd(
+            tirx.reinterpret("int16x16", tirx.Broadcast(tirx.reinterpret("int32", load(totals, 0, 2)), 8)),
+            load(scales, 16 * octet, 16),
+        )
+        for octet in range(4)
+    ),
+)
+
+
+def _two_tables(tables: Expr, parts: Expr) -> Iterator[Expr]:
+    def term(j: int) -> Expr:
+        chosen = [(index >> j & 1) * 8 + 4 * half + j for half in (0, 1) for index in range(16)]
+        return tirx.Shuffle([load(parts, 0, 16)] * 2, chosen)
+
+    yield (term(0) + term(1)) + (term(2) + term(3))
+
+
+def _table_entry(parts: Expr, half: Expr, index: Expr) -> Expr:
+    a, b, c, d = (parts[index // (1 << j) % 2, 4 * half + j] for j in range(4))
+    return (a + b) + (c + d)
+
+
+TWO_TABLES = Instruction(
+    "avx2_two_tables", {"tables": ((2, 16), "uint8"), "parts": ((2, 8), "uint8")}, _table_entry, _two_tables
+)

@@ -1,0 +1,92 @@
+"""An instruction: a few machine operations, and the scalar loop that they stand for."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+from tvm import s_tir, tirx
+
+from ..definitions.definition import Expr, PrimFunc
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """`operands` maps each name to its shape and type: the output first, then the inputs in their order of use.
+
+    For each i below the output's shape, and each j below `sums`, the meaning is
+    `output[i] += meaning(*inputs, *i, *j)`; with no `sums`, it is `output[i] = meaning(*inputs, *i)`.
+    `code(output, *inputs)` yields the whole new output as vectors, in order.
+    """
+
+    name: str
+    operands: Mapping[str, tuple[tuple[int, ...], str]]
+    meaning: Callable[..., Expr]
+    code: Callable[..., Iterable[Expr]]
+    sums: tuple[int, ...] = ()
+
+    def scalar(self) -> PrimFunc:
+        output, *inputs = buffers = self._buffers()
+        kinds = [(int(extent), tirx.IterVar.DataPar) for extent in output.shape]
+        kinds += [(extent, tirx.IterVar.CommReduce) for extent in self.sums]
+        axes = [tirx.IterVar(_range(extent), tirx.Var("v", "int64"), kind) for extent, kind in kinds]
+        loops = [tirx.Var("i", "int64") for _ in axes]
+        index = [axis.var for axis in axes[: len(output.shape)]]
+        value = self.meaning(*inputs, *(axis.var for axis in axes))
+        store = tirx.BufferStore(output, output[*index] + value if self.sums else value, index)
+        block = s_tir.SBlock(axes, [], [], "update", store)
+        reads, writes = s_tir.analysis.get_sblock_read_write_region(block, {buffer: buffer for buffer in buffers})
+        body = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, reads, writes, "update", store))
+        for loop, (extent, _) in reversed(list(zip(loops, kinds, strict=True))):
+            body = tirx.For(loop, _index(0), _index(extent), tirx.ForKind.SERIAL, body)
+        return self._function(buffers, body)
+
+    def vector(self) -> PrimFunc:
+        output, *_ = buffers = self._buffers()
+        stores, start = [], 0
+        for value in self.code(*buffers):
+            stores.append(tirx.BufferStore(output, value, _lanes(output, start, value.ty.dtype.lanes)))
+            start += value.ty.dtype.lanes
+        return self._function(buffers, tirx.stmt_seq(*stores))
+
+    @cached_property
+    def registered(self) -> str:
+        """The name to give `tensorize`."""
+        s_tir.TensorIntrin.register(self.name, self.scalar(), self.vector(), override=True)
+        return self.name
+
+    def _buffers(self) -> list[Expr]:
+        return [
+            tirx.decl_buffer([_index(extent) for extent in shape], dtype, name, offset_factor=1, data_alignment=1)
+            for name, (shape, dtype) in self.operands.items()
+        ]
+
+    def _function(self, buffers: list[Expr], body: Expr) -> PrimFunc:
+        whole = [tirx.BufferRegion(buffer, [_range(int(extent)) for extent in buffer.shape]) for buffer in buffers]
+        root = s_tir.SBlock([], whole if self.sums else whole[1:], whole[:1], "root", body)
+        return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
+
+
+def load(buffer: Expr, start: int, lanes: int) -> Expr:
+    """A vector from a dense operand, counting elements from its start."""
+    return buffer[*_lanes(buffer, start, lanes)]
+
+
+def splat(value: int, dtype: str, lanes: int) -> Expr:
+    return tirx.Broadcast(tirx.const(value, dtype), lanes)
+
+
+def _lanes(buffer: Expr, start: int, lanes: int) -> list[Expr]:
+    index: list[Expr] = []
+    for extent in reversed(buffer.shape):
+        start, within = divmod(start, int(extent))
+        index.insert(0, _index(within))
+    return [*index[:-1], tirx.Ramp(index[-1], _index(1), lanes)]
+
+
+def _index(value: int) -> Expr:
+    return tirx.const(value, "int64")
+
+
+def _range(extent: int) -> Expr:
+    return tvm.ir.Range(_index(0), _index(extent))

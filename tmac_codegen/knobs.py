@@ -1,0 +1,43 @@
+"""Knobs, and the problem that they are chosen for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from .workloads import Workload
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    """A layer as it is called."""
+
+    workload: Workload
+    batch: int = 1
+    threads: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.workload}, batch {self.batch}, {self.threads} thread{'s' * (self.threads != 1)}"
+
+
+class Knobs(Mapping[str, int]):
+    """One point in a schedule's space: a frozen mapping from names to integers."""
+
+    def __init__(self, **values: int) -> None:
+        self._values = dict(sorted(values.items()))
+
+    def __getitem__(self, name: str) -> int:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._values.items()))
+
+    def __repr__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self._values.items())
+
+    def but(self, **changes: int) -> "Knobs":
+        return Knobs(**(self._values | changes))

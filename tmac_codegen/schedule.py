@@ -1,0 +1,75 @@
+"""The contract between a schedule and the rest of the product. Built-in schedules use nothing else."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from .definitions import lookup, tables
+from .definitions.definition import Definition, Expr
+from .definitions.planes import planes32
+from .knobs import Knobs, Problem
+from .runtime.formats import Format
+from .runtime.layout import Layout
+
+
+class Schedule(ABC):
+    """A way to turn the definitions into fast code, with knobs to tune.
+
+    Three knobs are also read by the library's driver, so every schedule has them:
+
+    streams  The kernel walks this many runs of blocks side by side.
+    tokens   The kernel takes this many tokens at a time.
+    panel    At most this many blocks meet the whole batch before the next do. It is also a thread's unit of work.
+
+    Blocks and tokens that are left over go to the kernel for `plainest`.
+    """
+
+    name: ClassVar[str]
+    targets: ClassVar[Sequence[str]]
+    knobs: ClassVar[Mapping[str, Sequence[int]]]
+
+    def layout(self, format: Format) -> Layout:
+        """Raises TmacError for a format that the schedule doesn't serve. No knob may change the layout."""
+        return planes32(format)
+
+    def define_precompute(self, layout: Layout) -> Definition:
+        return tables.precompute(layout)
+
+    def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
+        return lookup.accumulate(layout, knobs["streams"], knobs["tokens"])
+
+    def span_bytes(self, layout: Layout) -> int:
+        """The workspace that the precompute fills for each span of a token."""
+        return tables.Tables(layout).span_bytes
+
+    @abstractmethod
+    def precompute(self, sch: Expr, layout: Layout) -> None:
+        """Transforms the precompute, through TVM's `s_tir.Schedule`."""
+
+    @abstractmethod
+    def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
+        """Transforms the accumulate."""
+
+    @abstractmethod
+    def heuristic(self, problem: Problem) -> Knobs:
+        """Good knobs, with no measurement."""
+
+    def allows(self, problem: Problem, knobs: Knobs) -> bool:
+        """The constraints among the knobs."""
+        return knobs["tokens"] <= problem.batch and knobs["streams"] <= knobs["panel"]
+
+    def plainest(self) -> Knobs:
+        """Knobs for one stream and one token."""
+        return Knobs(**{name: values[0] for name, values in self.knobs.items()}).but(streams=1, tokens=1)
+
+    def accepts(self, problem: Problem, knobs: Knobs) -> bool:
+        """Whether knobs from anywhere, such as an old record, are a point of this problem's space."""
+        known = knobs.keys() == self.knobs.keys() and all(knobs[name] in self.knobs[name] for name in knobs)
+        return known and self.allows(problem, knobs)
+
+    def space(self, problem: Problem) -> list[Knobs]:
+        points = (
+            Knobs(**dict(zip(self.knobs, point, strict=True))) for point in itertools.product(*self.knobs.values())
+        )
+        return [knobs for knobs in points if self.allows(problem, knobs)]
