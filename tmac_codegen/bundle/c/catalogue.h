@@ -1,0 +1,101 @@
+/* What a bundle holds. The generator writes these tables, and the rest of the library reads them. */
+#ifndef TMAC_CATALOGUE_H
+#define TMAC_CATALOGUE_H
+
+#include "tmac.h"
+
+enum { ALIGNMENT = 64, HEADER_BYTES = 64, MAX_ROWS = 64, MAX_SPAN = 256, MAX_WIDTH = 1 << 24 };
+enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS };
+enum { FLOAT16, BFLOAT16, FLOAT32 };
+enum { CONSTANT, INTEGER, REAL };
+
+/* A bit lies row_at[row] + item_at[item / run] + bit_at[bit] bits into the piece. With a run of 4, a nibble holds
+ * one bit of four codes; with a run of 1, an item's bits lie together. */
+typedef struct {
+  int field, in_head, offset, first_bit, bits, run;
+  const int32_t *row_at, *item_at, *bit_at;
+} piece;
+
+typedef struct {
+  uint64_t id;
+  int bits, group, zeros, offsets, real, super_group, sub_bits, sub_lowest, fixed_zero;
+  int rows, inputs, span, spans, head_bytes, record_bytes, piece_count;
+  const piece *pieces;
+} layout;
+
+typedef struct {
+  uint64_t id;
+  void (*run)(const float *x, void *workspace, int64_t spans);
+  int span_bytes;
+} tables;
+
+typedef struct kernel {
+  void (*run)(const void *weights, const void *workspace, float *y, int64_t blocks, int64_t records, int64_t tiles,
+              int64_t y_stride, float zero);
+  int streams, tokens;
+  const tables *tables;
+  const struct kernel *plainest; /* one stream and one token, from the same tables */
+} kernel;
+
+/* Serves batches from `batch` up to the next choice's. */
+typedef struct {
+  int64_t batch, panel;
+  const kernel *kernel;
+} choice;
+
+typedef struct {
+  int64_t outputs, inputs, threads;
+  int choice_count;
+  const choice *choices;
+} plan;
+
+/* One format on one target. Better targets come first. */
+typedef struct {
+  const char *const *names; /* ends in NULL; the first is the format's own */
+  uint32_t features;
+  const layout *layout;
+  int plan_count;
+  const plan *plans;
+} entry;
+
+extern const entry tmac_entries[];
+extern const int tmac_entry_count;
+
+enum { HAS_AVX2 = 1, HAS_FMA = 2, HAS_F16C = 4, HAS_BMI1 = 8, HAS_BMI2 = 16, HAS_MOVBE = 32, HAS_ABM = 64 };
+uint32_t tmac_cpu_features(void);
+
+/* The first bytes of packed weights. */
+enum { PACKED_VERSION = 1 };
+#define PACKED_MAGIC 0x4b43415043414d54ull /* "TMACPACK" */
+typedef struct __attribute__((may_alias)) {
+  uint64_t magic;
+  uint32_t version;
+  float zero;
+  uint64_t layout;
+  int64_t outputs, inputs;
+} header;
+
+/* The slots of tmac_layer.internal. */
+enum { ENTRY, PLAN, PACKED, BIAS, ORDER };
+
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int is_found(const tmac_layer *layer) { return layer && layer->internal[ENTRY]; }
+static inline const layout *layout_of(const tmac_layer *layer) { return ((const entry *)layer->internal[ENTRY])->layout; }
+static inline int64_t records_of(const tmac_layer *layer) { return ceil_div(layer->inputs, layout_of(layer)->inputs); }
+static inline int64_t block_bytes(const tmac_layer *layer) {
+  return layout_of(layer)->head_bytes + records_of(layer) * layout_of(layer)->record_bytes;
+}
+
+static inline int check_buffer(const void *buffer, size_t size, size_t needed) {
+  if (!buffer || !needed) return TMAC_ERROR_ARGUMENT;
+  if ((uintptr_t)buffer % ALIGNMENT) return TMAC_ERROR_ALIGNMENT;
+  return size < needed ? TMAC_ERROR_SIZE : TMAC_OK;
+}
+
+static inline int same_text(const char *a, const char *b) {
+  while (*a && *a == *b) a++, b++;
+  return *a == *b;
+}
+
+#endif

@@ -1,0 +1,180 @@
+/* The packer. It knows no layout: it follows the description that the kernels were generated from. */
+#include "catalogue.h"
+#include "gguf.h"
+
+typedef union {
+  float value;
+  uint32_t bits;
+} word;
+typedef uint32_t __attribute__((aligned(1), may_alias)) loose_u32;
+
+/* The bits of the nearest float16, or of an infinity. */
+static uint32_t to_half(float value) {
+  word w = {value};
+  const uint32_t sign = w.bits >> 16 & 0x8000;
+  w.bits &= 0x7fffffff;
+  if (!(w.value < 65520.0f)) return sign | 0x7c00;
+  if (w.value < 0x1p-14f) { /* adding 0.5 rounds to a multiple of 2^-24, the step between denormals */
+    w.value += 0.5f;
+    return sign | (w.bits & 0x7ff);
+  }
+  return sign | (w.bits - (112u << 23) + 0xfff + (w.bits >> 13 & 1)) >> 13;
+}
+
+static float from_half(uint32_t half) {
+  const uint32_t size = half & 0x7fff;
+  word w = {(float)size * 0x1p-24f};
+  if (size >= 0x400) w.bits = size >= 0x7c00 ? 0x7f800000 : (size << 13) + (112u << 23);
+  w.bits |= half >> 15 << 31;
+  return w.value;
+}
+
+static uint32_t to_real(int real, float value) {
+  const word w = {value};
+  return real == FLOAT16 ? to_half(value) : real == FLOAT32 ? w.bits : (w.bits + 0x7fff + (w.bits >> 16 & 1)) >> 16;
+}
+
+static float from_real(int real, uint32_t bits) {
+  const word w = {.bits = real == BFLOAT16 ? bits << 16 : bits};
+  return real == FLOAT16 ? from_half(bits) : w.value;
+}
+
+float tmac_round_scale(const tmac_layer *layer, float value) {
+  if (!is_found(layer) || value != value) return value;
+  return from_real(layout_of(layer)->real, to_real(layout_of(layer)->real, value));
+}
+
+/* One row of one record, from either kind of source. */
+typedef struct {
+  const uint8_t *codes, *subs[2];
+  int count; /* of codes, where the record is short */
+  float scale, zero, offset;
+} strip;
+
+static int put_planes(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
+  uint32_t seen = 0;
+  for (int first = 0; first < s->count; first += 4) {
+    uint32_t four = 0;
+    if (first + 4 <= s->count)
+      four = *(const loose_u32 *)(s->codes + first);
+    else
+      for (int i = first; i < s->count; i++) four |= (uint32_t)s->codes[i] << 8 * (i - first);
+    seen |= four;
+    const int32_t place = p->row_at[row] + p->item_at[first / 4];
+    for (int bit = 0; bit < p->bits; bit++) {
+      /* The product gathers the low bit of each byte in the top nibble. */
+      const uint32_t nibble = (four >> (p->first_bit + bit) & 0x01010101) * 0x10204080 >> 28;
+      const int32_t at = place + p->bit_at[bit];
+      out[at >> 3] |= (uint8_t)(nibble << (at & 7));
+    }
+  }
+  return seen & 0x01010101u * (0xff << l->bits & 0xff) ? TMAC_ERROR_VALUE : TMAC_OK;
+}
+
+/* An item's bits as the layout stores them, or -1 if it can't. */
+static int64_t stored(const layout *l, int field, const strip *s, int item) {
+  if (field == CODES) return s->codes[item] >> l->bits ? -1 : s->codes[item];
+  if (field == SUB_SCALES || field == SUB_OFFSETS) {
+    const uint8_t *subs = s->subs[field == SUB_OFFSETS];
+    const int value = (!subs ? 0 : l->sub_lowest ? (int8_t)subs[item] : subs[item]) - l->sub_lowest;
+    return value < 0 || value >> l->sub_bits ? -1 : value;
+  }
+  const float value = field == SCALES ? s->scale : field == ZEROS ? s->zero : s->offset;
+  if (field == ZEROS && l->zeros == INTEGER)
+    return value >= 0 && value < (float)(1 << l->bits) && value == (float)(int)value ? (int)value : -1;
+  const uint32_t bits = to_real(l->real, value);
+  return value - value == 0 && from_real(l->real, bits) == value ? (int64_t)bits : -1;
+}
+
+static int put_values(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
+  const int items = p->field == CODES ? s->count : p->field >= SUB_SCALES ? (int)ceil_div(s->count, l->group) : 1;
+  for (int item = 0; item < items; item++) {
+    const int64_t value = stored(l, p->field, s, item);
+    if (value < 0) return TMAC_ERROR_VALUE;
+    const int32_t at = p->row_at[row] + p->item_at[item];
+    uint64_t bits = (uint64_t)(value >> p->first_bit & (((int64_t)1 << p->bits) - 1)) << (at & 7);
+    for (uint8_t *byte = out + (at >> 3); bits; bits >>= 8) *byte++ |= (uint8_t)bits;
+  }
+  return TMAC_OK;
+}
+
+typedef void strip_reader(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s);
+
+static int pack(const tmac_layer *layer, strip_reader *read, void *context, float zero, void *packed, size_t size) {
+  const layout *l = layout_of(layer);
+  int error = check_buffer(packed, size, tmac_packed_size(layer));
+  if (error) return error;
+  if (zero - zero != 0 || (l->super_group && zero != (float)l->fixed_zero)) return TMAC_ERROR_VALUE;
+  const int64_t records = records_of(layer), bytes = block_bytes(layer);
+  for (int i = 0; i < HEADER_BYTES; i++) ((uint8_t *)packed)[i] = 0;
+  for (int64_t output = 0; output < layer->outputs; output++) {
+    uint8_t *block = (uint8_t *)packed + HEADER_BYTES + output / l->rows * bytes;
+    const int row = (int)(output % l->rows);
+    for (int64_t i = 0; !row && i < bytes; i++) block[i] = 0;
+    for (int64_t record = 0; record < records; record++) {
+      strip s;
+      s.count = (int)least(l->inputs, layer->inputs - record * l->inputs);
+      read(context, layer, output, record, &s);
+      if ((l->zeros == CONSTANT && s.zero != zero) || (!l->offsets && s.offset != 0)) return TMAC_ERROR_VALUE;
+      for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
+        uint8_t *out = block + p->offset + (p->in_head ? 0 : l->head_bytes + record * l->record_bytes);
+        if ((error = (p->run == 4 ? put_planes : put_values)(l, p, &s, out, row))) return error;
+      }
+    }
+  }
+  /* Last, so that weights whose packing failed can't be bound. */
+  header *head = packed;
+  head->magic = PACKED_MAGIC, head->version = PACKED_VERSION, head->zero = zero, head->layout = l->id;
+  head->outputs = layer->outputs, head->inputs = layer->inputs;
+  return TMAC_OK;
+}
+
+static void read_arrays(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s) {
+  const tmac_source *source = context;
+  const layout *l = layout_of(layer);
+  const int64_t at = l->group ? output * records_of(layer) + record : output;
+  s->codes = source->codes + output * layer->inputs + record * l->inputs;
+  s->scale = source->scales[at];
+  s->zero = source->zeros ? source->zeros[at] : source->zero;
+  s->offset = source->offsets ? source->offsets[at] : 0;
+  if (l->super_group) {
+    const int64_t group = output * ceil_div(layer->inputs, l->group) + record * (l->inputs / l->group);
+    s->subs[0] = (const uint8_t *)source->sub_scales + group;
+    s->subs[1] = source->offsets ? (const uint8_t *)source->sub_offsets + group : 0;
+  }
+}
+
+int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, size_t packed_size) {
+  if (!is_found(layer) || !source || !source->codes || !source->scales) return TMAC_ERROR_ARGUMENT;
+  if (layout_of(layer)->super_group && (!source->sub_scales || source->zeros || (source->offsets && !source->sub_offsets)))
+    return TMAC_ERROR_ARGUMENT;
+  return pack(layer, read_arrays, (void *)source, source->zeros ? source->zeros[0] : source->zero, packed, packed_size);
+}
+
+typedef struct {
+  const tmac_gguf_type *type;
+  const uint8_t *blocks;
+  tmac_gguf_block decoded;
+} gguf_source;
+
+/* A record of a GGUF type's format is one of the type's blocks. */
+static void read_gguf(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s) {
+  gguf_source *source = context;
+  const tmac_gguf_block *b = &source->decoded;
+  source->type->decode(source->blocks + (output * records_of(layer) + record) * source->type->bytes, &source->decoded);
+  s->codes = b->codes, s->subs[0] = (const uint8_t *)b->sub_scales, s->subs[1] = (const uint8_t *)b->sub_offsets;
+  s->scale = from_half(b->scale), s->zero = source->type->zero;
+  s->offset = layout_of(layer)->offsets ? from_half(b->offset) : 0;
+}
+
+int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
+                   size_t packed_size) {
+  if (!is_found(layer) || !blocks) return TMAC_ERROR_ARGUMENT;
+  gguf_source source;
+  source.type = tmac_gguf_find(type), source.blocks = blocks;
+  if (!source.type || !same_text(source.type->format, ((const entry *)layer->internal[ENTRY])->names[0]))
+    return TMAC_ERROR_FORMAT;
+  if (layer->inputs % source.type->inputs) return TMAC_ERROR_ARGUMENT;
+  if (blocks_size < (size_t)(layer->outputs * records_of(layer) * source.type->bytes)) return TMAC_ERROR_SIZE;
+  return pack(layer, read_gguf, &source, source.type->zero, packed, packed_size);
+}

@@ -1,0 +1,114 @@
+/* y = W x for weights of a few bits.
+ *
+ *   tmac_layer layer;
+ *   tmac_find("w2g128z", outputs, inputs, 1, &layer);
+ *   tmac_pack(&layer, &source, packed, tmac_packed_size(&layer));
+ *   tmac_bind(&layer, packed, tmac_packed_size(&layer), NULL, NULL);
+ *   tmac_matmul(&layer, x, batch, y, workspace, tmac_workspace_size(&layer, batch), NULL);
+ *
+ * Apart from the pool, nothing here needs libc, allocates or keeps state, and no call uses more than 16 KB of
+ * stack. Threads may share a layer. Every `int` result is TMAC_OK or an error.
+ */
+#ifndef TMAC_H
+#define TMAC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  TMAC_OK = 0,
+  TMAC_ERROR_ARGUMENT = 1,  /* a null pointer, or a count or range out of bounds */
+  TMAC_ERROR_FORMAT = 2,    /* this bundle has no such format */
+  TMAC_ERROR_CPU = 3,       /* this CPU lacks the bundle's instructions */
+  TMAC_ERROR_SIZE = 4,      /* a buffer is too short */
+  TMAC_ERROR_ALIGNMENT = 5, /* a buffer is misaligned */
+  TMAC_ERROR_LAYOUT = 6,    /* the weights were packed for another layout or shape */
+  TMAC_ERROR_VALUE = 7,     /* the format can't hold a code, scale, zero point or offset exactly */
+  TMAC_ERROR_TABLES = 8,    /* the workspace holds no tables for this layer and batch */
+  TMAC_ERROR_THREADS = 9    /* the system refused a thread or its memory */
+};
+const char *tmac_error_text(int error);
+
+/* ---- Finding a kernel ---- */
+
+/* The caller owns it, and may copy it. Read the first four fields; write none. */
+typedef struct tmac_layer {
+  int64_t outputs, inputs;
+  int64_t output_tile; /* ranges of outputs start at multiples of this */
+  int64_t threads;
+  const void *internal[8];
+} tmac_layer;
+
+/* Any shape of an exported format works, up to 2^24 outputs and inputs. `format` is a name in kernels.json or its
+ * GGUF type's name. `threads` will share each product: it selects the kernels that were tuned for that many.
+ * This asks the CPU what it can run, which is slow in a virtual machine: find once, and keep the layer. */
+int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, tmac_layer *layer);
+
+/* Bytes. The sizes are 0 for a layer that was not found, or a batch that is negative or over 2^31. */
+size_t tmac_packed_size(const tmac_layer *layer);
+size_t tmac_workspace_size(const tmac_layer *layer, int64_t batch);
+size_t tmac_alignment(void); /* of packed weights and workspaces; x, y and the rest need only their types' */
+
+/* ---- Packing ---- */
+
+/* W = scale * sub_scale * (code - zero) + offset * sub_offset. Arrays are dense, and a row is an output. */
+typedef struct tmac_source {
+  const uint8_t *codes;    /* [outputs][inputs] */
+  const float *scales;     /* [outputs][groups]; with two levels, [outputs][super-groups] */
+  const float *zeros;      /* [outputs][groups], or NULL where all are `zero` */
+  float zero;
+  const float *offsets;    /* as scales, or NULL for none */
+  const void *sub_scales;  /* two-level formats: [outputs][groups] of int8_t or uint8_t, as the format says */
+  const void *sub_offsets; /* likewise */
+} tmac_source;
+
+/* Packing never rounds. A quantiser of your own passes its scales and offsets through this first. */
+float tmac_round_scale(const tmac_layer *layer, float value);
+
+int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, size_t packed_size);
+
+/* From a tensor's bytes in a GGUF file. `type` is ggml's number for the type. */
+int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
+                   size_t packed_size);
+
+/* Gives the layer its weights, which must outlive it. `bias` is [outputs] or NULL.
+ * `order` is [inputs] or NULL: column j of the codes multiplies x[order[j]]. */
+int tmac_bind(tmac_layer *layer, const void *packed, size_t packed_size, const float *bias, const int32_t *order);
+
+/* ---- Multiplying ---- */
+
+/* Runs task(context, i) for each i below `tasks`, on at most `threads` threads, and returns when all are done.
+ * Use tmac_pool_create, or put this first in a struct of your own. */
+typedef struct tmac_pool {
+  void (*run)(struct tmac_pool *pool, int threads, void (*task)(void *, int64_t), void *context, int64_t tasks);
+} tmac_pool;
+
+/* x is [batch][inputs] and y is [batch][outputs]; they may overlap. With no pool, the calling thread does it all. */
+int tmac_matmul(const tmac_layer *layer, const float *x, int64_t batch, float *y, void *workspace,
+                size_t workspace_size, tmac_pool *pool);
+
+/* The two halves of tmac_matmul, for a caller's own threads. Finish every token's tables before accumulating.
+ * Layers with the same format, inputs and order can share the tables; where they can't, the error is
+ * TMAC_ERROR_TABLES, but a different order goes unnoticed.
+ * x and y point to the whole batch, and strides count floats from one token to the next. */
+int tmac_precompute(const tmac_layer *layer, const float *x, int64_t x_stride, int64_t batch, int64_t first_token,
+                    int64_t tokens, void *workspace, size_t workspace_size);
+/* The range ends at a multiple of output_tile, or at the last output. */
+int tmac_accumulate(const tmac_layer *layer, const void *workspace, size_t workspace_size, int64_t batch,
+                    int64_t first_output, int64_t outputs, float *y, int64_t y_stride);
+
+/* ---- The optional pool, which needs libc's threads ---- */
+
+/* `threads` counts the caller's own, and is capped at the cores that the process may use. Workers spin briefly,
+ * then sleep. A caller that finds the pool busy, or is the child of a fork, does the work alone. */
+int tmac_pool_create(int threads, tmac_pool **pool);
+void tmac_pool_destroy(tmac_pool *pool);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

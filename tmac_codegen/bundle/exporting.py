@@ -1,0 +1,62 @@
+"""`export`: workloads in, a checked bundle out."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime.errors import TmacError
+from ..runtime.files import PathLike
+from ..runtime.library import Library
+from ..selection import Named, Selection, select
+from ..targets import find_target
+from . import choosing, folder, model_weights
+from .checking import verify
+from .contents import Entry
+from .linking import link
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """It can be used as its folder's path."""
+
+    path: Path
+    entries: Sequence[Entry]
+    selection: Selection
+    checked: bool  # whether its kernels could be run here
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export(
+    workloads: Named | Iterable[Named],
+    output: PathLike,
+    target: str = "host",
+    *,
+    name: str = "tmac",
+    tuned_for: str | None = None,
+    weights: bool = False,
+    progress: Callable[[int, int], object] = lambda more, total: None,
+) -> Bundle:
+    """Writes a bundle with kernels for the workloads' formats, and the best known knobs for their shapes.
+
+    With `weights`, it also packs the one model among the workloads, and reports `progress` in bytes.
+    """
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise TmacError(f"{name!r} can't start a C name: use up to 64 letters, digits and _, a letter first")
+    found = find_target(target)
+    selection = select(workloads, [found])
+    if weights and len(selection.models) != 1:
+        raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
+    entries = choosing.entries(selection.layers, found, choosing.winners(found, tuned_for, any_cpu=target != "host"))
+    files = link(entries, name)
+    if found.runs_here:
+        verify(files)
+    with folder.staging(Path(output), name) as draft:
+        folder.write(draft, files | folder.companions(name))
+        if weights:
+            ((model, names),) = selection.models
+            total = sum(model.layers[name].nbytes for name in names)
+            model_weights.write(draft / model_weights.NAME, Library(draft), model, names, lambda n: progress(n, total))
+    return Bundle(Path(output), entries, selection, found.runs_here)

@@ -1,0 +1,40 @@
+"""Builds a bundle's libraries and manifest, in memory."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from ..compiler import toolchain
+from ..home import cached
+from ..runtime import manifest
+from ..targets import Target
+from .catalogue import Catalogue
+from .contents import Entry
+from .sources import FOLDER, c_source
+
+_DRIVER = ("cpu.c", "layer.c", "multiply.c", "pack.c", "gguf.c")
+
+
+def link(entries: Sequence[Entry], prefix: str, static: bool = True) -> dict[str, bytes]:
+    """The files that the runtime loads and, with `static`, the archive."""
+    target, catalogue = entries[0].target, Catalogue(entries, prefix)
+    sources = {path.name: c_source(path.name, prefix) for path in FOLDER.iterdir()} | {"all.c": catalogue.source}
+    driver = [_compiled(name, sources, target) for name in (*_DRIVER, "all.c")]
+    core = toolchain.merge([*driver, *(kernel.object(prefix) for kernel in catalogue.kernels.values())])
+    pool = _compiled("pool.c", sources, target)
+    files = {f"lib{prefix}.so": toolchain.link_shared([core, pool])}
+    if static:
+        files[f"lib{prefix}.a"] = toolchain.archive({"kernels.o": core, "pool.o": pool})
+    content = {
+        "format_version": manifest.VERSION,
+        "name": prefix,
+        "generator": f"tmac-codegen {version('tmac-codegen')}, TVM {version('apache-tvm')}",
+        "targets": list(dict.fromkeys(entry.target.name for entry in entries)),
+        "files": {name: manifest.checksum(data) for name, data in files.items()},
+        "entries": [entry.to_json(prefix) for entry in entries],
+    }
+    return files | {manifest.NAME: json.dumps(manifest.seal(content), indent=1).encode() + b"\n"}
+
+
+def _compiled(name: str, sources: dict[str, bytes], target: Target) -> bytes:
+    return cached(lambda: toolchain.compile_c(name, sources, target, name == "pool.c"), target.triple, sources[name])

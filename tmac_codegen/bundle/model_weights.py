@@ -1,0 +1,40 @@
+"""Packs a model's weights into one file, a few rows at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..models import Model
+from ..runtime import store
+from ..runtime.abi import HEADER, HEADER_BYTES
+from ..runtime.library import Library
+from ..runtime.packed import Packed, header
+
+NAME = "weights.safetensors"
+_WEIGHTS_AT_ONCE = 1 << 23
+
+
+def write(path: Path, library: Library, model: Model, names: Sequence[str], progress: Callable[[int], object]) -> None:
+    """`progress` is given the bytes of the model as they are done."""
+    with store.writing(path, names, library.layouts.values()) as writer:
+        for name in names:
+            layer, chunks = model.layers[name], _chunks(library, model, name)
+            first = next(chunks)
+            zero = first.data[: HEADER.itemsize].view(HEADER)["zero"][0]
+            bodies: Iterator[bytes | NDArray[np.uint8]] = itertools.chain(
+                [header(first.layout, layer.outputs, layer.inputs, zero)],
+                (chunk.data[HEADER_BYTES:] for chunk in itertools.chain([first], chunks)),
+            )
+            writer.add(name, first.layout, (layer.outputs, layer.inputs), bodies, model.bias(name), first.order)
+            progress(layer.nbytes)
+
+
+def _chunks(library: Library, model: Model, name: str) -> Iterator[Packed]:
+    """Blocks don't depend on one another, so the chunks' blocks, end to end, are the layer's."""
+    layer = model.layers[name]
+    rows = max(1, _WEIGHTS_AT_ONCE // layer.inputs // 64) * 64
+    for start in range(0, layer.outputs, rows):
+        yield library.packed(model.rows(name, start, min(start + rows, layer.outputs)), format=layer.format)

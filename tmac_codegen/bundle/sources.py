@@ -1,0 +1,12 @@
+"""The library's hand-written C: the driver, the packer and the pool. No kernel is among it."""
+
+import re
+from pathlib import Path
+
+FOLDER = Path(__file__).parent / "c"
+
+
+def c_source(name: str, prefix: str) -> bytes:
+    """One of the files, with the bundle's prefix in place of `tmac`."""
+    text = (FOLDER / name).read_text(encoding="utf-8")
+    return re.sub(r"\b(tmac|TMAC)(?=_)", lambda found: prefix if found[1] == "tmac" else prefix.upper(), text).encode()

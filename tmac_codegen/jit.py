@@ -1,0 +1,43 @@
+"""`linear`: a layer for this CPU, built on demand. When the cache has it, TVM is never imported."""
+
+import functools
+
+from numpy.typing import ArrayLike
+
+from . import records, registry
+from .home import cached
+from .runtime import cpu, manifest
+from .runtime.layer import Layer
+from .runtime.library import Library, require_quantized
+from .runtime.weights import QuantizedWeights
+from .targets import find_target
+from .workloads import Workload
+
+
+def linear(weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
+    """A callable layer, with the best known kernels for these weights on this CPU."""
+    require_quantized(weights)
+    return library_for(Workload(weights.format, weights.outputs, weights.inputs)).pack(weights, bias)
+
+
+def library_for(workload: Workload) -> Library:
+    logs = [(str(path), path.stat()) for path in records.user_logs() + records.shipped_logs()]
+    state = tuple((path, status.st_mtime_ns, status.st_size) for path, status in logs)
+    return _library(workload, state, registry.installed_digest())
+
+
+@functools.lru_cache(256)
+def _library(workload: Workload, *state: object) -> Library:
+    target = find_target("host")
+    text, _, binary = cached(lambda: _build(workload), workload, target.name, cpu.name(), state).partition(b"\0")
+    return Library.in_memory({manifest.NAME: text, "libtmac.so": binary})
+
+
+def _build(workload: Workload) -> bytes:
+    from .bundle import checking, choosing, linking
+
+    target = find_target("host")
+    entries = choosing.entries([workload], target, choosing.winners(target, None, any_cpu=False))
+    files = linking.link(entries, "tmac", static=False)
+    checking.verify(files)
+    return files[manifest.NAME] + b"\0" + files["libtmac.so"]

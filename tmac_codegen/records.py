@@ -1,0 +1,110 @@
+"""Tuning records: an append-only log with one JSON object on each line, in a folder for each CPU."""
+
+import codecs
+import dataclasses
+import importlib.resources
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from .home import records_folder
+from .knobs import Knobs, Problem
+from .runtime.errors import TmacError
+from .runtime.formats import Format
+from .workloads import Workload
+
+VERSION = 1
+LOG_NAME = "trials.jsonl"
+
+# "best" is the winner of a retiming. Only those are applied: a single trial may just have been lucky.
+Status = Literal["ok", "best", "wrong", "crashed", "timeout", "unbuildable"]
+
+
+@dataclass(frozen=True)
+class Record:
+    cpu: str
+    target: str
+    problem: Problem
+    schedule: str
+    source: str  # a hash of the schedule's source
+    knobs: Knobs
+    status: Status
+    seconds: float | None = None
+    heuristic_seconds: float | None = None  # timed in turn with it, so that the ratio cancels the machine's drift
+    predicted: float | None = None  # the ratio that the model expected
+    detail: str = ""
+    time: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        """Its time as a share of the heuristic's."""
+        return self.seconds / self.heuristic_seconds if self.seconds and self.heuristic_seconds else None
+
+    def to_json(self) -> dict[str, Any]:
+        workload = self.problem.workload
+        problem = {"format": str(workload.format), "outputs": workload.outputs, "inputs": workload.inputs}
+        problem |= {"batch": self.problem.batch, "threads": self.problem.threads}
+        return {
+            "version": VERSION,
+            **problem,
+            **{name: getattr(self, name) for name in _PLAIN},
+            "knobs": {**self.knobs},
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Record":
+        counts = [data[name] for name in ("outputs", "inputs", "batch", "threads")]
+        times = [data[name] for name in ("seconds", "heuristic_seconds") if data[name] is not None]
+        if not (
+            all(type(value) is int for value in (*counts, *data["knobs"].values()))
+            and all(0 < value < 1e12 for value in (*counts, *times))
+            and all(isinstance(data[name], str) for name in ("cpu", "target", "schedule", "source", "status", "time"))
+        ):
+            raise ValueError("a value has the wrong type or range")
+        problem = Problem(Workload(Format.parse(data["format"]), *counts[:2]), *counts[2:])
+        return Record(problem=problem, knobs=Knobs(**data["knobs"]), **{name: data[name] for name in _PLAIN})
+
+
+_PLAIN = [field.name for field in dataclasses.fields(Record) if field.name not in ("problem", "knobs")]
+
+
+def log_path(cpu: str) -> Path:
+    return records_folder() / cpu / LOG_NAME
+
+
+def user_logs() -> list[Path]:
+    return sorted(records_folder().glob("*/*.jsonl"))
+
+
+def shipped_logs() -> list[Path]:
+    return sorted(Path(str(importlib.resources.files("tmac_tuned_configs"))).glob("*/*.jsonl"))
+
+
+def read_log(path: Path) -> Iterator[Record]:
+    """Every whole line. A line that a crash or a full disk tore is passed over."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                data = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+            except ValueError:
+                if line.strip(b" \t\r\n\0").removeprefix(codecs.BOM_UTF8)[:1] in (b"{", b""):
+                    continue
+                raise TmacError(f"{path}, line {number}, is not a line of UTF-8 JSON: mend or delete it") from None
+            try:
+                if data["version"] > VERSION:
+                    raise ValueError(f"its format version is {data['version']}, so it needs a later tmac-codegen")
+                yield Record.from_json(data)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise TmacError(f"{path}, line {number}, is not a tuning record ({cause}): mend or delete it") from None
+
+
+def append(path: Path, record: Record) -> None:
+    """One write in append mode, so that two processes' lines don't mix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(b"\n" * bool(torn) + json.dumps(record.to_json(), separators=(",", ":")).encode() + b"\n")

@@ -1,0 +1,59 @@
+"""The right answer, and sample weights to ask it of."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .runtime.quantization import quantize
+from .runtime.weights import QuantizedWeights
+from .workloads import Workload
+
+TOLERANCE = 1.2e-4  # Gaussian weights and activations give about 5e-5
+SMALL_TOLERANCE = 1e-3  # with few outputs or inputs, the error of a right kernel scatters widely
+_DISTINCT_ROWS = 229  # a prime, so that a row that lands in the wrong place gives a wrong answer
+
+
+def product(weights: QuantizedWeights, x: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(x, np.float64) @ weights.dequantize().astype(np.float64).T
+
+
+def nmse(y: NDArray[Any], exact: NDArray[np.float64]) -> float:
+    """Infinite where `y` is not finite."""
+    error = float(np.sum((y.astype(np.float64) - exact) ** 2) / np.sum(exact**2))
+    return error if math.isfinite(error) else math.inf
+
+
+class Verdict(NamedTuple):
+    nmse: float
+    passed: bool
+
+
+class Sample:
+    """Gaussian weights of any size, quick to make and to multiply exactly because their rows repeat."""
+
+    def __init__(self, workload: Workload, seed: int = 0, format_name: str | None = None) -> None:
+        self._random = np.random.default_rng(seed)
+        dense = self._random.standard_normal((min(workload.outputs, _DISTINCT_ROWS), workload.inputs), np.float32)
+        self._distinct = quantize(dense * np.float32(0.02), format_name or workload.format)
+        self._rows = np.arange(workload.outputs) % len(dense)
+        self.weights = self._distinct.take(self._rows)
+
+    def activations(self, batch: int) -> NDArray[np.float32]:
+        return self._random.standard_normal((batch, self.weights.inputs), np.float32)
+
+    def judge(self, x: NDArray[np.float32]) -> Callable[[NDArray[np.float32]], Verdict]:
+        """A function that judges outputs for these activations."""
+        dense = self._distinct.dequantize().astype(np.float64)
+        exact = (x @ dense.T)[:, self._rows]
+        # Errors are set against the outputs' expected size, which a few of them can't upset by cancelling.
+        expected = np.sum((np.square(x, dtype=np.float64) @ np.square(dense).T)[:, self._rows])
+        tolerance = TOLERANCE if min(dense.shape) >= 128 else SMALL_TOLERANCE
+
+        def verdict(y: NDArray[np.float32]) -> Verdict:
+            error = float(np.sum((y - exact) ** 2) / expected)
+            return Verdict(error if math.isfinite(error) else math.inf, error <= tolerance)
+
+        return verdict

@@ -1,0 +1,95 @@
+"""Turns what a user names (shapes, presets and models) into the layers to work on."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from .models import Model, Uncovered, read_model
+from .presets import PRESETS
+from .registry import schedule_for
+from .runtime.errors import TmacError
+from .runtime.files import PathLike
+from .runtime.formats import GGUF_TYPES, Format
+from .targets import Target
+from .workloads import Workload
+
+Named: TypeAlias = PathLike | Workload | Model
+
+
+@dataclass
+class Selection:
+    layers: Counter[Workload] = field(default_factory=Counter)  # how many there are of each
+    models: list[tuple[Model, list[str]]] = field(default_factory=list)  # each with its covered layers' names
+    uncovered: list[tuple[str, Uncovered]] = field(default_factory=list)
+    model_bytes: int = 0
+    gguf_types: dict[Workload, str] = field(default_factory=dict)  # where the user named one
+
+
+def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selection:
+    """A model's layers that have no kernel are listed. Anything else with none is an error."""
+    selection = Selection()
+    for item in [named] if isinstance(named, str | os.PathLike | Workload | Model) else named:
+        format_name, source = _split(item)
+        if isinstance(source, Workload):
+            shapes = Counter([source])
+        elif format_name and re.fullmatch(r"[-0-9]*([xX×][-0-9]*)*", str(source)):
+            shapes = Counter([Workload.parse(str(item))])
+        elif format_name and (preset := PRESETS.get(str(source).lower())):
+            shapes = Counter({Workload(Format.parse(format_name), *shape): n for shape, n in preset.shapes().items()})
+        else:
+            _add_model(selection, source if isinstance(source, Model) else _read(source, format_name), targets)
+            continue
+        for workload in shapes:
+            for target in targets:
+                schedule_for(target, workload.format)
+            if format_name and format_name.upper() in GGUF_TYPES:
+                selection.gguf_types[workload] = format_name
+        selection.layers += shapes
+    if not selection.layers:
+        reasons = Counter(uncovered.reason for _, uncovered in selection.uncovered)
+        raise TmacError(
+            f"no layer has a kernel: {reasons.most_common(1)[0][0]}"
+            if reasons
+            else "there are no layers: give a workload, such as w2g128z:4096x4096"
+        )
+    return selection
+
+
+def _split(item: Named) -> tuple[str | None, Named]:
+    if not isinstance(item, str) or ":" not in item or os.path.exists(item):  # noqa: PTH110 (long names don't raise)
+        return None, item
+    format_name, _, rest = item.strip().partition(":")
+    Format.parse(format_name)
+    return format_name, rest
+
+
+def _read(source: PathLike, format_name: str | None) -> Model:
+    if isinstance(source, str) and "/" not in source and not Path(source).exists():
+        if source.lower() in PRESETS:
+            raise TmacError(f"the preset {source} needs a format, as in w2g128z:{source}")
+        raise TmacError(
+            f"{source!r} is no shape, preset, file or Hugging Face id: write FORMAT:OUTPUTSxINPUTS "
+            f"(w2g128z:4096x4096), or FORMAT:PRESET with one of {', '.join(PRESETS)}"
+        )
+    return read_model(source, format_name)
+
+
+def _add_model(selection: Selection, model: Model, targets: Sequence[Target]) -> None:
+    covered = []
+    for name, layer in model.layers.items():
+        try:
+            for target in targets:
+                schedule_for(target, layer.format)
+        except TmacError as error:
+            selection.uncovered.append((name, Uncovered(str(error), layer.nbytes)))
+        else:
+            covered.append(name)
+            selection.layers[Workload(layer.format, layer.outputs, layer.inputs)] += 1
+    selection.models.append((model, covered))
+    selection.uncovered += model.uncovered.items()
+    selection.model_bytes += sum(layer.nbytes for layer in model.layers.values())
+    selection.model_bytes += sum(uncovered.nbytes for uncovered in model.uncovered.values())
