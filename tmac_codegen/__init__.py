@@ -1,5 +1,41 @@
 """Generates and tunes table-lookup CPU kernels for 1- to 4-bit LLM weights."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .runtime import Format, QuantizedWeights, TmacError, quantize
 
-__all__ = ["Format", "QuantizedWeights", "TmacError", "quantize"]
+if TYPE_CHECKING:
+    from .bundle.exporting import export
+    from .jit import linear
+    from .models import read_model
+    from .torch_layers import swap_linear_layers
+    from .tuner.tuning import tune
+
+__all__ = [
+    "Format",
+    "QuantizedWeights",
+    "TmacError",
+    "export",
+    "linear",
+    "quantize",
+    "read_model",
+    "swap_linear_layers",
+    "tune",
+]
+
+# Imported on first use, so that the runtime loads no TVM.
+_MODULES = {
+    "export": ".bundle.exporting",
+    "linear": ".jit",
+    "read_model": ".models",
+    "swap_linear_layers": ".torch_layers",
+    "tune": ".tuner.tuning",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_MODULES[name], __name__), name)
+    return value

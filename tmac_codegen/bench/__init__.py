@@ -1,0 +1,1 @@
+"""Times our kernels beside the memory read limit and, on request, beside peers."""

@@ -1,0 +1,1 @@
+"""Searches a schedule's knobs: build, verify, time, and let XGBoost choose what to try next."""

@@ -1,0 +1,25 @@
+"""The `tmac` command. It parses and prints; each command imports what it needs only when it runs."""
+
+import sys
+from collections.abc import Sequence
+
+from ..runtime.errors import TmacError
+from . import commands
+from .parser import parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        getattr(commands, options.command)(options)
+    except BrokenPipeError:
+        return 141
+    except (TmacError, OSError, MemoryError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        print(f"tmac: {cause}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        kept = " Every trial is kept, and the same command resumes." * (options.command == "tune")
+        print(f"tmac: interrupted.{kept}", file=sys.stderr)
+        return 130
+    return 0

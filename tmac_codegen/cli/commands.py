@@ -1,0 +1,127 @@
+"""One function for each command."""
+
+import dataclasses
+import json
+import shlex
+import sys
+import time
+from argparse import Namespace
+
+from ..knobs import Problem
+from ..runtime import cpu
+from ..runtime.errors import TmacError
+from ..runtime.pool import default_threads
+from ..targets import TARGETS, find_target
+from . import printing
+
+_SECONDS_BETWEEN_LINES = 5  # of progress, where there is no terminal to draw a bar on
+
+
+def targets(options: Namespace) -> None:
+    best = next((target.name for target in TARGETS.values() if target.runs_here), None)
+    rows = [
+        ["target", "runs here", ""],
+        ["host", "yes" if best else "no", f"this machine, {cpu.name()}: {best or 'no target'}"],
+    ]
+    printing.table(rows + [[t.name, "yes" if t.runs_here else "no", t.description] for t in TARGETS.values()])
+
+
+def tune(options: Namespace) -> None:
+    from ..bundle.exporting import export
+    from ..records import log_path
+    from ..selection import select
+    from ..tuner import tuning
+
+    selection = select(options.workloads, [find_target(options.target)])
+    printing.uncovered(selection)
+    last_line = time.monotonic()
+    with printing.bar() as bar:
+        task = bar.add_task("Starting", total=None, note="")
+
+        def show(now: tuning.Progress) -> None:
+            nonlocal last_line
+            note = f"{now.trials} trials, {printing.standing(now.best)}"
+            left = f"{note}, {now.seconds_left:.0f} s left"
+            bar.update(
+                task,
+                description=str(now.problem),
+                total=now.seconds,
+                completed=now.seconds - now.seconds_left,
+                note=left,
+            )
+            if now.finished and now.best:
+                print(f"{now.problem}: {note}\n  {now.best.knobs}", flush=True)
+            elif bar.disable and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                print(f"{now.problem}: {left}", file=sys.stderr)
+                last_line = time.monotonic()
+
+        best, *_ = tuning.tune(
+            selection,
+            options.target,
+            minutes=options.minutes,
+            batches=options.batch,
+            threads=options.threads,
+            progress=show,
+        )
+    print(f"The trials are in {log_path(best.cpu)}")
+    if options.output:
+        printing.exported(export(list(selection.layers), options.output, best.target, tuned_for=best.cpu))
+    command = ["tmac", "export", *options.workloads, "-o", options.output or "out", "--target", best.target]
+    print(f"To export with these results:\n  {shlex.join([*command, '--tuned-for', best.cpu])}")
+
+
+def export(options: Namespace) -> None:
+    from ..bundle import exporting
+
+    with printing.bar() as bar:
+        task = bar.add_task("Building kernels", total=None, note="")
+        bundle = exporting.export(
+            options.workloads,
+            options.output,
+            options.target,
+            name=options.name,
+            tuned_for=options.tuned_for,
+            weights=options.weights,
+            progress=lambda more, total: bar.update(task, description="Packing weights", total=total, advance=more),
+        )
+    printing.uncovered(bundle.selection)
+    printing.exported(bundle)
+
+
+def check(options: Namespace) -> None:
+    from ..bundle import checking
+
+    results = list(checking.check(options.bundle))
+    printing.table([[str(r.problem), f"NMSE {r.nmse:.1e}", "ok" if r.passed else "WRONG"] for r in results])
+    if wrong := sum(not result.passed for result in results):
+        raise TmacError(f"{wrong} of the {len(results)} kernels in {options.bundle} are wrong")
+    print(f"All {len(results)} kernels are right.")
+
+
+def bench(options: Namespace) -> None:
+    from ..bench import benchmark
+    from ..selection import select
+
+    selection = select(options.workloads, [find_target("host")])
+    problems = [
+        (Problem(workload, batch, threads), selection.gguf_types.get(workload))
+        for workload in selection.layers
+        for batch in options.batch
+        for threads in options.threads or [default_threads()]
+    ]
+    results = benchmark.bench(problems, options.against, options.rounds, options.bundle)
+    if not options.json:
+        print(f"CPU: {cpu.name()}")
+        printing.uncovered(selection)
+        for result in results:
+            printing.compared(result)
+        return
+    rows = []
+    for result in results:
+        problem = {
+            "workload": str(result.problem.workload),
+            "batch": result.problem.batch,
+            "threads": result.problem.threads,
+        }
+        rows.append(problem | {key: value for key, value in dataclasses.asdict(result).items() if key != "problem"})
+    print(json.dumps({"cpu": cpu.name(), "peers": benchmark.versions(options.against), "results": rows}, indent=1))

@@ -1,0 +1,65 @@
+"""The command line's grammar."""
+
+import argparse
+from importlib.metadata import version
+
+from ..presets import PRESETS
+
+_WORKLOAD = (
+    "FORMAT:OUTPUTSxINPUTS (w2g128z:4096x4096); a quantised model's file, folder or Hugging Face id; "
+    f"FORMAT:MODEL to quantise dense weights; or FORMAT:PRESET ({', '.join(PRESETS)})"
+)
+
+
+def _count(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) >= 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(map(_count, text.split(","))))
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="tmac", description="Generates and tunes CPU kernels for low-bit LLM weights.")
+    top.add_argument("--version", action="version", version=f"tmac-codegen {version('tmac-codegen')}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, workloads: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        if workloads:
+            added.add_argument("workloads", nargs="+", metavar="WORKLOAD", help=_WORKLOAD)
+        return added
+
+    command("targets", "list the targets, and which this machine runs", workloads=False)
+    tune = command("tune", "search for the fastest kernels on a device")
+    export = command("export", "write a bundle: libraries, a C header and a Python runtime")
+    check = command("check", "run a bundle against the reference", workloads=False)
+    bench = command("bench", "time kernels beside the memory read limit and peers")
+
+    for each in (tune, export):
+        each.add_argument("--target", default="host", help="one of `tmac targets` (default: host)")
+    for each in (tune, bench):
+        each.add_argument("--batch", type=_counts, default=[1], metavar="B,...", help="tokens in a call (default: 1)")
+        each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's cores, up to 8")
+    for each in (tune, check):
+        each.add_argument("--device", default="local", choices=["local"], help="where kernels run (default: local)")
+
+    tune.add_argument("--minutes", type=float, help="the time budget (default: half a minute a layer, at most 10)")
+    tune.add_argument("-o", "--output", metavar="DIR", help="then export a bundle to this folder")
+    export.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle's folder")
+    export.add_argument("--os", default="linux", choices=["linux"], help="the system to link for (default: linux)")
+    export.add_argument("--tuned-for", metavar="CPU", help="whose tuning results to use (default: this machine's)")
+    export.add_argument("--name", default="tmac", metavar="PREFIX", help="replaces `tmac` in files and symbols")
+    export.add_argument("--weights", action="store_true", help="also pack the model's weights")
+    check.add_argument("bundle", metavar="DIR")
+    bench.add_argument("--against", type=_names, default=[], metavar="PEER,...", help="llama.cpp, onnxruntime")
+    bench.add_argument("--bundle", metavar="DIR", help="time this bundle, not the kernels that `linear` would use")
+    bench.add_argument("--rounds", type=_count, default=15, help="timings of each contender (default: 15)")
+    bench.add_argument("--json", action="store_true", help="print the same figures as JSON")
+    return top

@@ -1,0 +1,83 @@
+"""How results look."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+if TYPE_CHECKING:
+    from ..bench.benchmark import Comparison
+    from ..bundle.exporting import Bundle
+    from ..records import Record
+    from ..selection import Selection
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    for row in rows:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def bar() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def standing(best: "Record | None") -> str:
+    if not (best and best.seconds and best.ratio):
+        return "no result yet"
+    return f"best {duration(best.seconds)}, {1 / best.ratio:.2f}x the heuristic"
+
+
+def uncovered(selection: "Selection") -> None:
+    names, sizes = defaultdict(list), defaultdict[str, int](int)
+    for name, tensor in selection.uncovered:
+        names[tensor.reason].append(name)
+        sizes[tensor.reason] += tensor.nbytes
+    if sizes:
+        print(f"Not covered: {sum(sizes.values()) / selection.model_bytes:.1%} of the model's bytes")
+    for reason in sorted(sizes, key=lambda reason: -sizes[reason]):
+        listed = ", ".join(map(repr, names[reason][:3])) + f" and {len(names[reason]) - 3} more" * (
+            len(names[reason]) > 3
+        )
+        print(f"  {sizes[reason] / selection.model_bytes:5.1%}  {listed}: {reason}")
+
+
+def exported(bundle: "Bundle") -> None:
+    for entry in bundle.entries:
+        for plan in entry.plans:
+            origins = defaultdict(list)
+            ends = [f"-{choice.batch - 1}" for choice in plan.choices[1:]]
+            for choice, end in zip(plan.choices, [*ends, " up"], strict=True):
+                origins[choice.origin].append(
+                    f"{choice.batch}{end}" if end != f"-{choice.batch}" else str(choice.batch)
+                )
+            threads = f"{plan.threads} thread{'s' * (plan.threads != 1)}"
+            print(f"{entry.layout.format}:{plan.outputs}x{plan.inputs}, {entry.target.name}, {threads}")
+            for origin, batches in origins.items():
+                print(f"  batch {', '.join(batches)}: {origin}")
+    checked = (
+        "Every kernel ran correctly here."
+        if bundle.checked
+        else "This CPU can't run it: use `tmac check` on one that can."
+    )
+    print(f"Wrote {bundle.path}. {checked}")
+
+
+def compared(result: "Comparison") -> None:
+    print(f"{result.problem}: read limit {result.read_limit:.1f} GB/s")
+    rows = [["", "time", "ratio", "GB/s", "of limit", "NMSE"]]
+    for name, timing in (("", result.ours), *result.peers.items()):
+        if timing is None:
+            rows.append([name, "can't run these weights", "", "", "", ""])
+            continue
+        rates = f"{timing.gb_per_second:.1f}", f"{timing.share_of_limit:.0%}"
+        rows.append([timing.name, duration(timing.seconds), f"{timing.ratio:.2f}x", *rates, f"{timing.nmse:.1e}"])
+    table(rows, "  ")

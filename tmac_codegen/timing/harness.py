@@ -1,0 +1,16 @@
+"""Builds the C side of a ring."""
+
+from pathlib import Path
+
+from ..bundle.sources import c_source
+from ..compiler import toolchain
+from ..home import cached
+from ..targets import Target
+
+
+def harness(target: Target) -> bytes:
+    def build() -> bytes:
+        files = {"ring.c": Path(__file__).with_name("ring.c").read_bytes(), "tmac.h": c_source("tmac.h", "tmac")}
+        return toolchain.link_shared([toolchain.compile_c("ring.c", files, target)])
+
+    return cached(build, "ring", target.triple)

@@ -1,0 +1,97 @@
+"""This machine as a device: it verifies candidates and then times them, in a process of their own."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..knobs import Problem
+from ..reference import Sample
+from ..runtime import cpu
+from ..runtime.library import Library
+from ..runtime.pool import shared_pool
+from ..targets import Target
+from ..timing import rounds as timer
+from ..timing.harness import harness
+from ..timing.ring import Ring, copies_for
+from ..timing.worker import Worker
+
+Files = Mapping[str, bytes]
+
+_SET_UP_TIMEOUT = 600
+_LEAST_TIMEOUT = 5
+
+
+class Wrong(Exception):
+    pass
+
+
+class LocalDevice:
+    def __init__(self, target: Target) -> None:
+        self.cpu, self._harness, self._worker = cpu.name(), harness(target), Worker()
+
+    def time(self, problem: Problem, libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
+        """(libraries, rounds) seconds for one product. The first library is trusted, and sets the timeout.
+
+        Raises Wrong, Crashed or TimeoutError.
+        """
+        one_pass = self._worker.call(_SET_UP_TIMEOUT, _prepare, self._harness, problem, libraries[0])
+        timeout = _LEAST_TIMEOUT + 20 * one_pass * len(libraries) * (rounds + 1)
+        try:
+            return self._worker.call(timeout, _time, libraries, rounds)
+        except Wrong:
+            self._worker.close()  # it may have written over the ring, and the next candidate would be blamed
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._worker.close()
+
+
+class _Rig:
+    """One problem's weights and activations, kept in the worker from trial to trial."""
+
+    current: "_Rig | None" = None
+
+    def __init__(self, harness: bytes, problem: Problem, trusted: Files) -> None:
+        library, self.problem = Library.in_memory(trusted), problem
+        _pin_once(library)
+        sample = Sample(problem.workload)
+        self.ring = Ring(harness, library.packed(sample.weights), copies_for(problem.workload, problem.batch))
+        self.x = sample.activations(problem.batch)
+        self.judge = sample.judge(self.x)
+        start = time.perf_counter()
+        self.ring.multiplier(library, self.x, problem.threads)()
+        self.one_pass = time.perf_counter() - start
+
+
+_pinned: list[bool] = []
+
+
+def _pin_once(library: Library) -> None:
+    if not _pinned:
+        before = timer.thread_ids()
+        shared_pool(library.code)
+        timer.pin(sorted(timer.thread_ids() - before))
+        _pinned.append(True)
+
+
+def _prepare(harness: bytes, problem: Problem, trusted: Files) -> float:
+    if _Rig.current is None or _Rig.current.problem != problem:
+        _Rig.current = None  # frees the old ring first
+        _Rig.current = _Rig(harness, problem, trusted)
+    return _Rig.current.one_pass
+
+
+def _time(libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
+    rig = _Rig.current
+    assert rig
+    runs = [rig.ring.multiplier(Library.in_memory(files), rig.x, rig.problem.threads) for files in libraries]
+    for run in runs:
+        if not (verdict := rig.judge(run())).passed:
+            raise Wrong(f"NMSE {verdict.nmse:.1e}")
+    return timer.time_in_turn(runs, rounds) / rig.ring.copies

@@ -1,0 +1,87 @@
+"""`tune`: shares a time budget among layers, and keeps for each the fastest knobs that are verifiably right."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ..knobs import Problem
+from ..records import Record
+from ..registry import schedule_for
+from ..runtime import cpu
+from ..runtime.errors import TmacError
+from ..runtime.pool import default_threads
+from ..schedule import Schedule
+from ..selection import Named, Selection, select
+from ..targets import find_target
+from ..timing.ring import copies_for
+from .building import Builders
+from .contest import Contest, Log
+from .device import LocalDevice
+
+_SECONDS_A_PROBLEM, _LONGEST_BY_DEFAULT = 30, 600
+
+
+@dataclass(frozen=True)
+class Progress:
+    problem: Problem
+    trials: int
+    best: Record | None  # the fastest trial so far or, once `finished`, the winner
+    finished: bool
+    seconds_left: float
+    seconds: float  # the whole budget
+
+
+def tune(
+    workloads: Named | Iterable[Named] | Selection,
+    target: str = "host",
+    *,
+    minutes: float | None = None,
+    batches: Sequence[int] = (1,),
+    threads: Sequence[int] | None = None,
+    schedule: Schedule | None = None,
+    progress: Callable[[Progress], object] = lambda progress: None,
+) -> list[Record]:
+    """Tunes on this machine, logs every trial, and returns the winners, which `export` and `linear` then use."""
+    found = find_target(target)
+    if not found.runs_here:
+        raise TmacError(f"this CPU can't run {found.name} kernels, so it can't tune them")
+    selection = workloads if isinstance(workloads, Selection) else select(workloads, [found])
+    shares = _shares(selection, batches, threads or [default_threads()])
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise TmacError(f"minutes must be more than 0, not {minutes}")
+    budget = 60 * minutes if minutes else min(_SECONDS_A_PROBLEM * len(shares), _LONGEST_BY_DEFAULT)
+    end, winners = time.monotonic() + budget, []
+
+    with Builders() as builders, LocalDevice(found) as device:
+        log = Log(device.cpu, found)
+        for problem in list(shares):
+            # Shares are of the time that is left, so one problem's overrun is spread over the rest.
+            deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
+            del shares[problem]
+            chosen = schedule or schedule_for(found, problem.workload.format)
+            contest = Contest(problem, chosen, log, builders, device)
+            while not contest.finished:
+                contest.advance(deadline)
+                left = max(0, end - time.monotonic())
+                progress(Progress(problem, len(contest.trials), contest.best, contest.finished, left, budget))
+            assert contest.best
+            winners.append(contest.best)
+    return winners
+
+
+def _shares(selection: Selection, batches: Sequence[int], threads: Sequence[int]) -> dict[Problem, float]:
+    """Each layer's share of the run time. The largest go first, and the others start from what they teach."""
+    if not batches or min(batches) < 1:
+        raise TmacError(f"batches must each be at least 1, not {list(batches)}")
+    if min(threads) < 1 or max(threads) > cpu.usable_cores():
+        raise TmacError(f"threads must be from 1 to this process's {cpu.usable_cores()} cores, not {list(threads)}")
+    layers = sorted(selection.layers.items(), key=lambda layer: -layer[0].nbytes * layer[1])
+    for workload, _ in layers:
+        copies_for(workload, max(batches))
+    return {
+        Problem(workload, batch, count): float(workload.nbytes * copies)
+        for batch in batches
+        for count in threads
+        for workload, copies in layers
+    }
