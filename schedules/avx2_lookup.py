@@ -1,22 +1,24 @@
 """Table lookup with AVX2's byte shuffle.
 
 for tile of tokens, block, span:
-    for held streams, in turn:
-        for step:                            `unroll` at a time, prefetching
-            for held stream, token:          sums += lookups, in registers
-        y += scale · sums
+    for `unroll` steps at a time:
+        for `held` streams at a time:        many streams keep many cache lines in flight
+            for step, stream, token:         sums += lookups, in registers
+    y += scale · sums
 """
 
 from typing import ClassVar
 
-from tmac_codegen.compiler.lowering import prefetch
+from tmac_codegen.compiler.prefetching import prefetch
+from tmac_codegen.compiler.steps import largest_divisor, reduce_with, unroll, vectorize
 from tmac_codegen.definitions.definition import Expr
-from tmac_codegen.instructions import avx2
+from tmac_codegen.instructions import avx2, portable
+from tmac_codegen.instructions.instruction import Instruction
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import Schedule
 
-LANES = 8  # floats in a vector
+FLOATS, WORDS = 8, 16  # in a vector
 
 
 class Avx2Lookup(Schedule):
@@ -27,7 +29,7 @@ class Avx2Lookup(Schedule):
         "held": (1, 2, 3, 4),  # streams whose sums are in registers together
         "tokens": (1, 2, 3, 4, 5),
         "prefetch": (0, 256, 512, 1024, 2048),  # bytes ahead
-        "unroll": (2, 1, 4, 8),  # steps
+        "unroll": (1, 2, 4, 8),  # steps
         "panel": (4, 8, 16, 48, 4096),
     }
 
@@ -38,96 +40,93 @@ class Avx2Lookup(Schedule):
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch == 1:
-            return Knobs(streams=4, held=1, tokens=1, prefetch=512, unroll=4, panel=16)
+            return Knobs(streams=4, held=1, tokens=1, prefetch=512, unroll=2, panel=16)
         if problem.batch < 4:
             return Knobs(streams=4, held=1, tokens=2, prefetch=512, unroll=2, panel=16)
-        return Knobs(streams=1, held=1, tokens=4, prefetch=0, unroll=2, panel=4)
+        return Knobs(streams=1, held=1, tokens=4, prefetch=0, unroll=1, panel=4)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
-        outputs = sch.get_output_blocks("root")
-        span = sch.merge(*(sch.get_loops(stage)[0] for stage in outputs))
-        for name in ("minus", "net", "parts", "q", "quantum", "peak", "mean"):
-            sch.compute_at(name, span, preserve_unit_loops=True)
-        sch.tensorize(sch.get_loops(sch.get_sblock("tables"))[-2], avx2.TWO_TABLES.registered)
+        span = sch.merge(*(sch.get_loops(stage)[0] for stage in sch.get_output_blocks("root")))
+        for stage in ("low", "net", "q", "quantum", "peak", "mean"):
+            sch.compute_at(stage, span, preserve_unit_loops=True)
+        vectorize(sch, "q", FLOATS)
+        reduce_with(sch, "peak", portable.greatest)
+        reduce_with(sch, "net", portable.total)
+        reduce_with(sch, "low", portable.negative_total)
+        vectors, lanes = sch.split(sch.get_loops("mean")[-1], [None, FLOATS])
+        sch.tensorize(lanes, portable.RUN_MEANS.registered)
+        unroll(sch, vectors, sch.get_loops("tables")[-3])
+        sch.tensorize(sch.get_loops("tables")[-2], avx2.TWO_TABLES.registered)
 
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
-        y, found = sch.get_sblock("y"), sch.get_sblock("found")
+        y = sch.get_sblock("y")
         store = sch.cache_write(y, 0, "global")
         tile, token, stream, block, row, record, span = sch.get_loops(y)
-        turn, held = sch.split(stream, [None, knobs["held"]])
-        sch.reorder(tile, block, record, span, turn, held, token, row)
+        sch.reorder(tile, block, record, span, stream, token, row)
         sch.reverse_compute_at(store, block, preserve_unit_loops=True)
-        _vectorize(sch, store, 1)
-
-        if layout.format.super_group:
-            _two_levels(sch, layout, turn)
+        vectorize(sch, store, FLOATS)
+        if not layout.format.super_group:
+            sch.compute_at("wide", token, preserve_unit_loops=True)
+            sch.compute_at("found", span, preserve_unit_loops=True)
+            sch.tensorize(sch.get_loops("wide")[-1], avx2.WIDEN.registered)
+            _one_level(sch, layout, knobs)
         else:
-            wide = sch.get_sblock("wide")
-            for stage in (wide, found):
-                sch.compute_at(stage, turn, preserve_unit_loops=True)
-            _use(sch, wide, avx2.WIDEN, 1, 2)
-        _look_up(sch, layout, knobs)
-
-        _vectorize(sch, y, 3)
+            if layout.format.offsets:
+                pair, *_ = _by_pairs(sch, "shifted", "sub_offsets_unpacked", stream, 1)
+                _weigh(sch, "shifted", avx2.SHIFT_PAIR)
+                unroll(sch, pair)
+            _two_levels(sch, layout, knobs, span)
+        vectorize(sch, y, FLOATS, depth=2)
         sch.decompose_reduction(y, record)  # only after vectorize, which refuses a decomposed reduction
-        if knobs["prefetch"] and not layout.head:
-            codes = sum(piece.nbytes for piece in layout.pieces("codes"))
-            distance = knobs["prefetch"] + codes - layout.offset(*layout.pieces("scales"))
-            prefetch(sch, held, "scales", layout.record_bytes - codes, distance)
 
 
-def _look_up(sch: Expr, layout: Layout, knobs: Knobs) -> None:
-    found = sch.get_sblock("found")
-    *outer, slot, step, half, entry = sch.get_loops(found)
-    held, token, *groups = outer[-4:] if layout.format.super_group else outer[-2:]
-    sch.reorder(*groups, step, held, token, slot, half, entry)
-    _vectorize(sch, sch.decompose_reduction(found, step), 3, 2 * LANES)
+def _one_level(sch: Expr, layout: Layout, knobs: Knobs) -> None:
+    *_, stream, token, slot, step, half, entry = sch.get_loops("found")
+    chunk, step = sch.split(step, [None, largest_divisor(layout.steps, knobs["unroll"])])
+    turn, held = sch.split(stream, [None, knobs["held"]])
+    sch.reorder(chunk, turn, step, held, token, slot, half, entry)
+    _look_up(sch, layout, knobs, chunk, 4)
+
+
+def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr) -> None:
+    """Streams take turns by pairs of groups, which one instruction scales."""
+    pair, turn, token = _by_pairs(sch, "scaled", "sub_scales_unpacked", span, knobs["held"])
+    sch.compute_at("product", token, preserve_unit_loops=True)
+    vectorize(sch, "product", WORDS, depth=2)
+    sch.compute_at("found", turn, preserve_unit_loops=True)
+    *_, held, token, _, group, slot, step, half, entry = sch.get_loops("found")
+    sch.reorder(group, step, held, token, slot, half, entry)
+    _weigh(sch, "scaled", avx2.SCALE_PAIR)
+    unroll(sch, *[group, pair][: (knobs["unroll"] > 1) + (knobs["unroll"] > 2)])
+    _look_up(sch, layout, knobs, step, 3)
+
+
+def _look_up(sch: Expr, layout: Layout, knobs: Knobs, first_sum: Expr, depth: int) -> None:
+    """`first_sum` is the outermost loop that `found` sums over. Clearing the sums takes `depth` loops."""
+    *_, step, held, token, slot, _, _ = sch.get_loops("found")
+    vectorize(sch, sch.decompose_reduction("found", first_sum), WORDS, depth)
     sch.tensorize(slot, avx2.lookup(layout.format.bits).registered)
-    steps = int(sch.get(step).extent)
-    _, unrolled = sch.split(step, [None, max(n for n in range(1, knobs["unroll"] + 1) if steps % n == 0)])
-    for loop in (*groups, unrolled, held, token):
-        sch.unroll(loop)
-    if knobs["prefetch"]:
-        for piece in layout.pieces("codes"):
-            prefetch(sch, held, f"codes{piece.first_bit or ''}", layout.rows * piece.extent("bit"), knobs["prefetch"])
+    unroll(sch, step, held, token)
+    prefetch(sch, step, layout, knobs["prefetch"])
 
 
-def _two_levels(sch: Expr, layout: Layout, turn: Expr) -> None:
-    stages = [("scaled", "sub_scales", avx2.SCALE_PAIR), ("shifted", "sub_offsets", avx2.SHIFT_PAIR)]
-    for name, field, instruction in stages[: 1 + layout.format.offsets]:
-        stage, unpacked = sch.get_sblock(name), sch.get_sblock(f"{field}_unpacked")
-        sch.compute_at(stage, turn, preserve_unit_loops=True)
-        *_, held, token, row, pair, group = sch.get_loops(stage)
-        sch.reorder(pair, held, token, row, group)
-        sch.compute_at(unpacked, token, preserve_unit_loops=True)
-        octets, lanes = sch.split(sch.fuse(*sch.get_loops(unpacked)[-2:]), [None, 2 * LANES])
-        sch.unroll(octets)
-        sch.vectorize(lanes)
-        if name == "scaled":
-            product = sch.get_sblock("product")
-            sch.compute_at(product, token, preserve_unit_loops=True)
-            _vectorize(sch, product, 2, 2 * LANES)
-            sch.compute_at(sch.get_sblock("found"), pair, preserve_unit_loops=True)
-        _vectorize(sch, sch.decompose_reduction(stage, pair), 3)
-        sch.tensorize(row, instruction.registered)
-        sch.unroll(held)
-        sch.unroll(token)
+def _by_pairs(sch: Expr, stage: str, unpacked: str, under: Expr, streams: int) -> tuple[Expr, Expr, Expr]:
+    """Orders a sum over groups as pair, turn, held, token, and unpacks its integer scales as it needs them."""
+    sch.compute_at(stage, under, preserve_unit_loops=True)
+    *_, stream, token, row, pair, group = sch.get_loops(stage)
+    turn, held = sch.split(stream, [None, streams])
+    sch.reorder(pair, turn, held, token, row, group)
+    sch.compute_at(unpacked, token, preserve_unit_loops=True)
+    sch.fuse(*sch.get_loops(unpacked)[-2:])
+    vectorize(sch, unpacked, WORDS)
+    return pair, turn, token
 
 
-def _use(sch: Expr, stage: Expr, instruction: Expr, depth: int, unrolled: int) -> None:
-    loops = sch.get_loops(stage)
-    sch.tensorize(loops[-depth], instruction.registered)
-    for loop in loops[-depth - unrolled : -depth]:
-        sch.unroll(loop)
-
-
-def _vectorize(sch: Expr, stage: Expr, depth: int, lanes: int = LANES) -> None:
-    """Turns a stage's innermost `depth` loops into straight vector code."""
-    *outer, last = sch.get_loops(stage)[-depth:]
-    vectors, lane = sch.split(last, [None, lanes])
-    sch.vectorize(lane)
-    for loop in (*outer, vectors):
-        sch.unroll(loop)
+def _weigh(sch: Expr, stage: str, instruction: Instruction) -> None:
+    *_, pair, _, held, token, row, _ = sch.get_loops(stage)
+    vectorize(sch, sch.decompose_reduction(stage, pair), FLOATS, depth=4)
+    sch.tensorize(row, instruction.registered)
+    unroll(sch, held, token)
 
 
 schedule = Avx2Lookup()

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
-import numpy as np
-
 from ..compiler.kernels import Kernel
 from ..home import digest
 from ..runtime.formats import GGUF_TYPES, Format
@@ -73,11 +71,18 @@ class Catalogue:
         return symbol
 
     def _layout(self, layout: Layout) -> str:
-        format, pieces = layout.format, [self._piece(layout, piece) for piece in layout.head + layout.record]
+        format, pieces = layout.format, [self._piece(layout, piece) for piece in layout.pieces]
         fields = [f"{layout.id:#x}ull", format.bits, format.group, format.zeros.upper(), int(format.offsets)]
         fields += [format.real.upper(), format.super_group, format.sub_bits]
         fields += [format.sub_range[0] if format.super_group else 0, format.fixed_zero or 0]
-        fields += [layout.rows, layout.inputs, layout.span, layout.spans, layout.head_bytes, layout.record_bytes]
+        fields += [
+            layout.rows,
+            layout.inputs,
+            layout.span,
+            layout.spans,
+            layout.own_bytes("block"),
+            layout.record_bytes,
+        ]
         return self._array("layout", [_braces(*fields, len(pieces), self._array("piece", pieces))])
 
     def _piece(self, layout: Layout, piece: Piece) -> str:
@@ -86,10 +91,9 @@ class Catalogue:
             raise ValueError(f"the piece {piece} can't be packed: it must end in item/1:4 or in bit/1:{bits}")
 
         def places(axis: Axis, step: int = 1) -> str:
-            index = np.arange(0, piece.extent(axis), step)
-            return self._array("int32_t", piece.locate(1, **{axis: index})[0] + 0 * index)
+            return self._array("int32_t", layout.places(piece, axis)[::step])
 
-        fields = get_args(Field).index(piece.field), int(piece in layout.head), layout.offset(piece), piece.first_bit
+        fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
         return _braces(*fields, bits, run, places("row"), places("item", run), places("bit"))
 
 

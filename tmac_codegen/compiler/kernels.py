@@ -47,7 +47,7 @@ class Kernel:
         return self.schedule.define_accumulate(self.layout, self.knobs)
 
     def scheduled(self, definition: Definition) -> PrimFunc:
-        sch = s_tir.Schedule(definition.function())
+        sch = s_tir.Schedule(definition.function(), error_render_level="fast")
         if self.knobs is None:
             self.schedule.precompute(sch, self.layout)
         else:

@@ -15,7 +15,7 @@ from tvm import te, tirx
 from ..runtime.layout import Layout
 from .definition import Definition, Expr, axis, looked_up, nibble
 from .operands import At, Operands
-from .planes import STEP, row_in
+from .planes import row_in
 from .tables import Tables
 
 Term = Callable[[At, Expr], Expr]
@@ -38,14 +38,11 @@ def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) 
     layout = given.layout
     step, half, entry = axis(steps, "step"), axis(2, "half"), axis(16, "entry")
     value = given.workspace("tables", at, first_step + step, half, entry).astype("int16")
-    per_span = layout.span // STEP
     planes = []
-    for piece in layout.pieces("codes"):
+    for piece in layout.pieces_of("codes"):
         for bit in range(piece.extent("bit")):
             byte, _ = piece.locate(8, row_in(slot), 0, bit)
-            codes = given.words(
-                piece, "uint8", at, at.span * per_span + first_step + step, byte, rows=layout.spans * per_span
-            )
+            codes = given.words(piece, "uint8", at, byte, first_step + step)
             weight = tirx.const(1 << (piece.first_bit + bit), "int16")
             planes.append(looked_up(value, entry, nibble(codes, 4 * half)) * weight)
     return te.sum(functools.reduce(operator.add, planes), [step, half, entry])
@@ -53,7 +50,7 @@ def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) 
 
 def _one_level(given: Operands) -> Term:
     layout = given.layout
-    found = given.stage("found", (layout.rows,), lambda at, slot: _lookups(given, at, slot, 0, layout.span // STEP))
+    found = given.stage("found", (layout.rows,), lambda at, slot: _lookups(given, at, slot, 0, layout.steps))
     # The 16-bit sums wrap around, and are right when read as unsigned.
     wide = given.stage("wide", (layout.rows,), lambda at, row: found[*at, row_in(row)].astype("int32") & 0xFFFF)
 
@@ -68,11 +65,11 @@ def _one_level(given: Operands) -> Term:
 
 def _two_levels(given: Operands) -> Term:
     layout, format = given.layout, given.layout.format
-    rows, pairs, steps = layout.rows, Tables(layout).groups // 2, format.group // STEP
+    rows, pairs, steps = layout.rows, Tables(layout).groups // 2, format.group // layout.step
 
     def unpacked(field: Expr) -> Expr:
         def value(at: At, pair: Expr, row: Expr, g: Expr) -> Expr:
-            stored = given.integer(field, "uint16", at, row, (at.span * pairs + pair) * 2 + g)
+            stored = given.integer(field, "uint16", at, row, 2 * pair + g)
             return stored + tirx.const(format.sub_range[0], "int16")
 
         return given.stage(f"{field}_unpacked", (pairs, rows, 2), value)

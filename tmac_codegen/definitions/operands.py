@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tvm import te, tirx
 
-from ..runtime.layout import Field, Layout, Piece
+from ..runtime.layout import LEVELS, Field, Layout, Piece
 from .definition import Definition, Expr, Tensor, View, size
 from .tables import Tables
 
@@ -50,24 +50,24 @@ class Operands:
             self._views[part] = tables.view(tensor, spans * self.tokens, spans, self.layout.spans, 1)
         return self._views[part].tensor[at.tile, at.token, at.record, at.span, *index]
 
-    def words(self, piece: Piece, dtype: str, at: At, *index: Expr, rows: int | None = None) -> Expr:
-        """A word of a piece of the weights. With `rows`, the piece is indexed as that many rows of words."""
-        layout, name = self.layout, f"{piece.field}{piece.first_bit or ''}"
+    def words(self, piece: Piece, dtype: str, at: At, word: Expr, step: Expr = 0) -> Expr:
+        """A word of a piece of the weights."""
+        layout, depth = self.layout, LEVELS.index(piece.per)
+        name = f"{piece.field}{layout.pieces_of(piece.field).index(piece) or ''}"
         if name not in self._views:
             width = int(dtype.lstrip("uintfloa")) // 8
-            shape = (piece.nbytes // width,) if rows is None else (rows, piece.nbytes // width // rows)
-            tensor = te.placeholder((self.streams, self.blocks, self.records, *shape), dtype, name)
-            block = self.records * (layout.record_bytes // width) + layout.head_bytes // width
-            start, record = (0, 0) if piece in layout.head else (layout.head_bytes, layout.record_bytes // width)
-            self._views[name] = View(
-                tensor, "weights", start + layout.offset(piece), [self.blocks * block, block, record]
-            )
-        return self._views[name].tensor[at.stream, at.block, at.record, *index]
+            counts = (self.streams, self.blocks, *(self.records, layout.spans, layout.steps)[:depth])
+            tensor = te.placeholder((*counts, piece.nbytes // width), dtype, name)
+            inner = [nbytes // width for nbytes in (layout.record_bytes, layout.span_bytes, layout.own_bytes("step"))]
+            block = self.records * inner[0] + layout.own_bytes("block") // width
+            strides = [self.blocks * block, block, *inner[:depth]]
+            self._views[name] = View(tensor, "weights", layout.offset(piece), strides)
+        return self._views[name].tensor[at.stream, at.block, *(at.record, at.span, step)[:depth], word]
 
     def integer(self, field: Field, dtype: str, at: At, row: Expr, item: Expr = 0) -> Expr:
         """A small unsigned integer, put together from its pieces, which are read in words of `dtype`."""
         parts = []
-        for piece in self.layout.pieces(field):
+        for piece in self.layout.pieces_of(field):
             word, shift = piece.locate(int(dtype.removeprefix("uint")), row, item)
             mask, first = (tirx.const(value, dtype) for value in ((1 << piece.extent("bit")) - 1, piece.first_bit))
             parts.append((self.words(piece, dtype, at, word) >> shift.astype(dtype) & mask) << first)
@@ -80,7 +80,7 @@ class Operands:
             return self.zero
         if field == "zeros" and format.zeros == "integer":
             return self.integer(field, "uint32", at, row).astype("float32")
-        (piece,) = self.layout.pieces(field)
+        (piece,) = self.layout.pieces_of(field)
         word, _ = piece.locate(format.real_bits, row)
         if format.real == "bfloat16":
             return tirx.reinterpret("float32", self.words(piece, "uint16", at, word).astype("uint32") << 16)

@@ -9,17 +9,19 @@ two tables of a *step* of eight inputs. Planes go in pairs, so that one multiply
 
 The odd plane of 1- and 3-bit codes has a vector to itself, with a byte for each of the 32 slots.
 
-    record     | step | step | ... | scales | zeros | offsets |
+    record     | scales | zeros | offsets | span | span | ...
+    span       | sub-scales | sub-offsets | step | step | ...
+    step       | paired planes | odd plane |
 
 Slots hold the rows in the order 0-3, 8-11, 4-7, 12-15 (then the same from 16), which interleaving the 16-bit
-sums with zeros turns back into rows 0-7 and 8-15. Records lie in the order that a kernel reads them.
+sums with zeros turns back into rows 0-7 and 8-15.
 """
 
 from typing import Any
 
 from ..runtime.errors import TmacError
 from ..runtime.formats import WHOLE_ROW, Format
-from ..runtime.layout import Field, Layout, Piece, digits
+from ..runtime.layout import Field, Layout, Level, Piece, digits
 
 ROWS = 32
 STEP = 8
@@ -42,28 +44,25 @@ def planes32(format: Format) -> Layout:
         longest = LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
         inputs = format.group or longest
         span = min(range(STEP, longest + 1, STEP), key=lambda span: -(-inputs // span) * (span + STEP))
-    steps = -(-inputs // span) * span // STEP
+
+    level: Level = "block" if format.group == WHOLE_ROW else "record"
+    pieces = [_per_row("scales", level, format.real_bits)]
+    if format.zeros == "real":
+        pieces.append(_per_row("zeros", level, format.real_bits))
+    if format.zeros == "integer":
+        pieces += [_per_row("zeros", level, bits, first) for first, bits in _powers_of_two(format.bits)]
+    if format.offsets:
+        pieces.append(_per_row("offsets", level, format.real_bits))
+    if format.super_group:
+        pieces += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
 
     nibbles, pairs = "item/4:2 item/1:4", format.bits // 2
-    record = []
     if pairs:
-        order = f"item/8:{steps} row/16:2 bit/2:{pairs} row/4:2 row/8:2 row/1:4 bit/1:2 {nibbles}"
-        record.append(Piece("codes", digits(order)))
+        order = f"row/16:2 bit/2:{pairs} row/4:2 row/8:2 row/1:4 bit/1:2 {nibbles}"
+        pieces.append(Piece("codes", "step", digits(order)))
     if format.bits % 2:
-        record.append(Piece("codes", digits(f"item/8:{steps} row/4:2 row/16:2 row/8:2 row/1:4 {nibbles}"), 2 * pairs))
-    if format.super_group:
-        record += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
-
-    fields = [_per_row("scales", format.real_bits)]
-    if format.zeros == "real":
-        fields.append(_per_row("zeros", format.real_bits))
-    if format.zeros == "integer":
-        fields += [_per_row("zeros", bits, first) for first, bits in _powers_of_two(format.bits)]
-    if format.offsets:
-        fields.append(_per_row("offsets", format.real_bits))
-    if format.group == WHOLE_ROW:
-        return Layout("planes32", format, ROWS, inputs, span, tuple(record), head=tuple(fields))
-    return Layout("planes32", format, ROWS, inputs, span, tuple(record + fields))
+        pieces.append(Piece("codes", "step", digits(f"row/4:2 row/16:2 row/8:2 row/1:4 {nibbles}"), 2 * pairs))
+    return Layout("planes32", format, ROWS, inputs, span, STEP, tuple(pieces))
 
 
 def _two_level_span(format: Format) -> int:
@@ -78,8 +77,8 @@ def _two_level_span(format: Format) -> int:
     return LONGEST_SPAN
 
 
-def _per_row(field: Field, bits: int, first_bit: int = 0) -> Piece:
-    return Piece(field, digits(f"row/1:{ROWS} bit/1:{bits}"), first_bit)
+def _per_row(field: Field, level: Level, bits: int, first_bit: int = 0) -> Piece:
+    return Piece(field, level, digits(f"row/1:{ROWS} bit/1:{bits}"), first_bit)
 
 
 def _sub_scales(field: Field, format: Format) -> list[Piece]:
@@ -88,14 +87,12 @@ def _sub_scales(field: Field, format: Format) -> list[Piece]:
     spare = (8 - format.sub_bits) * (1 + format.offsets) * format.super_group // format.group
     whole_bytes = spare <= 0.03 * 8 * format.nbytes(1, format.super_group)
     pieces = []
-    for first, bits in _powers_of_two(8 if whole_bytes else format.sub_bits):
+    for first, bits in _powers_of_two(8 if whole_bytes else format.sub_bits + format.sub_bits % 2):
         octets = min(4, 16 // bits)
         pairs = 16 // bits // octets
-        vectors = format.super_group // format.group // (2 * pairs)
-        if not vectors:
-            raise TmacError(f"{format} has no kernel: its super-group has too few groups to fill a vector")
+        vectors = LONGEST_SPAN // format.group // (2 * pairs)
         order = f"item/{2 * pairs}:{vectors} row/{8 * octets}:{4 // octets} row/1:8 item/1:2"
-        pieces.append(Piece(field, digits(f"{order} item/2:{pairs} row/8:{octets} bit/1:{bits}"), first))
+        pieces.append(Piece(field, "span", digits(f"{order} item/2:{pairs} row/8:{octets} bit/1:{bits}"), first))
     return pieces
 
 

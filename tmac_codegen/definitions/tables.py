@@ -14,6 +14,7 @@ whatever the weights are.
 total = Σ q, and base = -(2**bits - 1)·Σ minus turns a weighted sum of entries into Σ code·q.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import te, tirx
@@ -24,7 +25,7 @@ from .definition import Definition, Expr, View, axis, size
 # Four magnitudes that average 63 units add up to at most 254 once each is rounded.
 LARGEST_MEAN = 63
 TINIEST = 2.0**-149
-ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it leaves the nearest integer in a float's low bits
 
 
 @dataclass(frozen=True)
@@ -60,54 +61,55 @@ class Tables:
         return View(tensor, "workspace", offset, [spans * stride for spans in spans_apart])
 
 
+def run_mean(value: Callable[[Expr], Expr], i: Expr) -> Expr:
+    """The mean magnitude of the four activations around `i`, as bits: NaN > infinity > all else."""
+    a, b, c, d = (tirx.abs(value(i // 4 * 4 + j)) * 0.25 for j in range(4))
+    return tirx.reinterpret("int32", (a + b) + (c + d))
+
+
+def table_entry(q: Callable[[int], Expr], index: Expr) -> Expr:
+    """Σ (plus if bit else minus) over four rounded activations."""
+    signed = (tirx.Select(index // (1 << j) % 2 == 1, q(j), -q(j)) for j in range(4))
+    a, b, c, d = (tirx.min(tirx.max(value, 0), 255).astype("uint8") for value in signed)
+    return (a + b) + (c + d)
+
+
 def precompute(layout: Layout) -> Definition:
     """void precompute(const float *x, void *workspace, int64_t spans)"""
     spans, span, format, arrangement = size("spans"), layout.span, layout.format, Tables(layout)
-    x = te.placeholder((spans, span), "float32", "x")
+    groups = arrangement.groups or 1
+    width, top = span // groups, (1 << format.bits) - 1
+    i, j, k = axis(span, "i"), axis(width, "j"), axis(width, "k")
 
-    def mean_bits(s: Expr, r: Expr) -> Expr:
-        a, b, c, d = (tirx.abs(x[s, 4 * r + j]) * 0.25 for j in range(4))
-        return tirx.reinterpret("int32", (a + b) + (c + d))  # as integers, NaN > infinity > all else
-
-    def unit_of(s: Expr) -> Expr:
-        # Rounded up, so that a denormal unit still keeps q in range.
+    def unit_of(s: Expr) -> Expr:  # rounded up, so that a denormal unit still keeps q in range
         return tirx.Select(peak[s] == 0, 0.0, tirx.reinterpret("float32", peak[s]) / LARGEST_MEAN + TINIEST)
 
     def rounded(s: Expr, i: Expr) -> Expr:
         ratio = x[s, i] / tirx.Select(quantum[s] == 0, 1.0, quantum[s])
-        return tirx.reinterpret("int32", ratio + ROUNDER).astype("int16")
-
-    def part(s: Expr, step: Expr, plus: Expr, i: Expr) -> Expr:
-        value = q[s, 8 * step + i]
-        return tirx.max(tirx.Select(plus == 1, value, -value), tirx.const(0, "int16")).astype("uint8")
-
-    run = axis(span // 4, "run")
-    mean = te.compute((spans, span // 4), mean_bits, "mean")
-    peak = te.compute((spans,), lambda s: te.max(mean[s, run], run), "peak")
-    quantum = te.compute((spans,), unit_of, "quantum")
-    unit = te.compute((spans,), lambda s: quantum[s], "unit")
-    q = te.compute((spans, span), rounded, "q")
-    parts = te.compute((spans, span // 8, 2, 8), part, "parts")
+        return tirx.reinterpret("int32", ratio + ROUNDER) - ROUNDER_BITS
 
     def entry(s: Expr, step: Expr, half: Expr, index: Expr) -> Expr:
-        a, b, c, d = (parts[s, step, index // (1 << j) % 2, 4 * half + j] for j in range(4))
-        return (a + b) + (c + d)
+        return table_entry(lambda j: q[s, 8 * step + 4 * half + j], index)
 
+    x = te.placeholder((spans, span), "float32", "x")
+    mean = te.compute((spans, span), lambda s, i: run_mean(lambda at: x[s, at], i), "mean")
+    peak = te.compute((spans,), lambda s: te.max(mean[s, i], i), "peak")
+    quantum = te.compute((spans,), unit_of, "quantum")
+    q = te.compute((spans, span), rounded, "q")
     tables = te.compute((spans, span // 8, 2, 16), entry, "tables")
-
-    groups = arrangement.groups or 1
-    width, top = span // groups, (1 << format.bits) - 1
-    i, k = axis(width, "i"), axis(width, "k")
-    net = te.compute((spans, groups), lambda s, g: te.sum(q[s, g * width + i], i), "net")
-    minus = te.compute(
-        (spans, groups), lambda s, g: te.sum(tirx.min(q[s, g * width + k], tirx.const(0, "int16")), k), "minus"
-    )
+    unit = te.compute((spans,), lambda s: quantum[s], "unit")
+    net = te.compute((spans, groups), lambda s, g: te.sum(q[s, g * width + j], j), "net")
+    low = te.compute((spans, groups), lambda s, g: te.sum(tirx.min(q[s, g * width + k], 0), k), "low")
     if arrangement.groups:
-        top, zero = (tirx.const(value, "int16") for value in (top, format.fixed_zero))
-        base = te.compute((spans, groups), lambda s, g: minus[s, g] * top - net[s, g] * zero, "group_base")
-        total = te.compute((spans, groups // 2, 2), lambda s, pair, g: net[s, 2 * pair + g], "group_total")
+        zero = format.fixed_zero
+        base = te.compute(
+            (spans, groups), lambda s, g: (low[s, g] * top - net[s, g] * zero).astype("int16"), "group_base"
+        )
+        total = te.compute(
+            (spans, groups // 2, 2), lambda s, pair, g: net[s, 2 * pair + g].astype("int16"), "group_total"
+        )
     else:
-        base = te.compute((spans,), lambda s: minus[s, 0].astype("float32") * top, "base")
+        base = te.compute((spans,), lambda s: (low[s, 0] * top).astype("float32"), "base")
         total = te.compute((spans,), lambda s: net[s, 0].astype("float32"), "total")
     views = [View(x, "x"), *(arrangement.view(tensor, 1) for tensor in (unit, tables, base, total))]
     return Definition(("x", "workspace"), [spans], views)

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from ..definitions.definition import Expr, looked_up, nibble
 from ..definitions.planes import row_in
+from ..definitions.tables import table_entry
 from .instruction import Instruction, load, splat
 
 
@@ -128,19 +129,21 @@ SHIFT_PAIR = Instruction(
 )
 
 
-def _two_tables(tables: Expr, parts: Expr) -> Iterator[Expr]:
-    def term(j: int) -> Expr:
-        chosen = [(index >> j & 1) * 8 + 4 * half + j for half in (0, 1) for index in range(16)]
-        return tirx.Shuffle([load(parts, 0, 16)] * 2, chosen)
-
-    yield (term(0) + term(1)) + (term(2) + term(3))
-
-
-def _table_entry(parts: Expr, half: Expr, index: Expr) -> Expr:
-    a, b, c, d = (parts[index // (1 << j) % 2, 4 * half + j] for j in range(4))
-    return (a + b) + (c + d)
+def _two_tables(tables: Expr, q: Expr) -> Iterator[Expr]:
+    # The packs saturate, which leaves each half holding its four minuses and then its four pluses.
+    values = load(q, 0, 8)
+    words = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.packssdw", -values, values)
+    parts = tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.packuswb", words, words)
+    a, b, c, d = (
+        tirx.Shuffle([parts], [16 * half + 4 * (index >> j & 1) + j for half in (0, 1) for index in range(16)])
+        for j in range(4)
+    )
+    yield (a + b) + (c + d)
 
 
 TWO_TABLES = Instruction(
-    "avx2_two_tables", {"tables": ((2, 16), "uint8"), "parts": ((2, 8), "uint8")}, _table_entry, _two_tables
+    "avx2_two_tables",
+    {"tables": ((2, 16), "uint8"), "q": ((8,), "int32")},
+    meaning=lambda q, half, index: table_entry(lambda j: q[4 * half + j], index),
+    code=_two_tables,
 )

@@ -1,5 +1,6 @@
 """An instruction: a few machine operations, and the scalar loop that they stand for."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,7 @@ class Instruction:
     meaning: Callable[..., Expr]
     code: Callable[..., Iterable[Expr]]
     sums: tuple[int, ...] = ()
+    combine: Callable[[Expr, Expr], Expr] = operator.add  # what `+=` means
 
     def scalar(self) -> PrimFunc:
         output, *inputs = buffers = self._buffers()
@@ -33,7 +35,7 @@ class Instruction:
         loops = [tirx.Var("i", "int64") for _ in axes]
         index = [axis.var for axis in axes[: len(output.shape)]]
         value = self.meaning(*inputs, *(axis.var for axis in axes))
-        store = tirx.BufferStore(output, output[*index] + value if self.sums else value, index)
+        store = tirx.BufferStore(output, self.combine(output[*index], value) if self.sums else value, index)
         block = s_tir.SBlock(axes, [], [], "update", store)
         reads, writes = s_tir.analysis.get_sblock_read_write_region(block, {buffer: buffer for buffer in buffers})
         body = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, reads, writes, "update", store))
@@ -81,7 +83,7 @@ def _lanes(buffer: Expr, start: int, lanes: int) -> list[Expr]:
     for extent in reversed(buffer.shape):
         start, within = divmod(start, int(extent))
         index.insert(0, _index(within))
-    return [*index[:-1], tirx.Ramp(index[-1], _index(1), lanes)]
+    return index if lanes == 1 else [*index[:-1], tirx.Ramp(index[-1], _index(1), lanes)]
 
 
 def _index(value: int) -> Expr:

@@ -3,9 +3,13 @@
 A layout is plain data. The kernels read through it, the C packer writes through it, and packed weights carry it,
 so that any later release can unpack them.
 
-    packed weights   header | block | block | ...            a block holds `rows` outputs
-    block            head | record | record | ...            a record holds `inputs` inputs of those outputs
-    head, record     piece | piece | ...                     a piece holds some bits of one field
+    packed weights   header | block | block | ...         a block holds `rows` outputs
+    block            pieces | record | record | ...       a record holds `inputs` inputs of those outputs
+    record           pieces | span | span | ...           activations share one scale across a span
+    span             pieces | step | step | ...
+    step             pieces                               a piece holds some bits of one field
+
+Kernels read straight through. Jumping about within a record, even by a kilobyte, can treble the time from memory.
 """
 
 import hashlib
@@ -15,10 +19,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .formats import Format
 
 Field = Literal["codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets"]
 Axis = Literal["row", "item", "bit"]
+Level = Literal["block", "record", "span", "step"]
+LEVELS: tuple[Level, ...] = ("block", "record", "span", "step")
 
 
 class Digit(NamedTuple):
@@ -37,13 +46,14 @@ def digits(text: str) -> tuple[Digit, ...]:
 
 @dataclass(frozen=True)
 class Piece:
-    """Some bits of one field, for every row of a block and every item (code, scale...) of a record.
+    """Some bits of one field, for every row of a block and every item (code, scale...) of one `per`.
 
     A bit's place in the piece is a mixed-radix number, whose `digits` are listed most significant first.
     So any tiling, permutation or interleaving is an order of digits.
     """
 
     field: Field
+    per: Level
     digits: tuple[Digit, ...]
     first_bit: int = 0
 
@@ -77,8 +87,7 @@ class Piece:
 class Layout:
     """One arrangement of one format. Tuning never changes it.
 
-    A record's `inputs` are padded to `spans * span`. Activations share one scale across a span.
-    Integer fields are stored less their lowest value, so all are unsigned.
+    A record's `inputs` are padded to `spans * span`. Integer fields are stored less their lowest value.
     """
 
     name: str = field(compare=False)
@@ -86,31 +95,49 @@ class Layout:
     rows: int
     inputs: int
     span: int
-    record: tuple[Piece, ...]
-    head: tuple[Piece, ...] = ()
+    step: int
+    pieces: tuple[Piece, ...]
 
     @property
     def spans(self) -> int:
         return -(-self.inputs // self.span)
 
     @property
-    def head_bytes(self) -> int:
-        return sum(piece.nbytes for piece in self.head)
+    def steps(self) -> int:
+        return self.span // self.step
+
+    def own_bytes(self, level: Level) -> int:
+        """Of the pieces that a block, record, span or step starts with."""
+        return sum(piece.nbytes for piece in self.pieces if piece.per == level)
+
+    @property
+    def span_bytes(self) -> int:
+        return self.own_bytes("span") + self.steps * self.own_bytes("step")
 
     @property
     def record_bytes(self) -> int:
-        return sum(piece.nbytes for piece in self.record)
+        return self.own_bytes("record") + self.spans * self.span_bytes
 
     def block_bytes(self, inputs: int) -> int:
-        return self.head_bytes + -(-inputs // self.inputs) * self.record_bytes
+        return self.own_bytes("block") + -(-inputs // self.inputs) * self.record_bytes
 
-    def pieces(self, field: Field) -> list[Piece]:
-        return [piece for piece in self.head + self.record if piece.field == field]
+    def pieces_of(self, field: Field) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.field == field]
 
     def offset(self, piece: Piece) -> int:
-        """Bytes from the start of the head, or of the record, that holds the piece."""
-        pieces = self.head if piece in self.head else self.record
-        return sum(earlier.nbytes for earlier in pieces[: pieces.index(piece)])
+        """Bytes from the start of a block to the piece's first occurrence."""
+        outer = sum(map(self.own_bytes, LEVELS[: LEVELS.index(piece.per)]))
+        return outer + sum(other.nbytes for other in self.pieces[: self.pieces.index(piece)] if other.per == piece.per)
+
+    def places(self, piece: Piece, axis: Axis) -> NDArray[np.int64]:
+        """What each index of an axis adds to a bit's distance from `offset`. Items count through a whole record."""
+        index = np.arange(piece.extent(axis))
+        places = piece.locate(1, **{axis: index})[0] + 0 * index
+        if axis == "item" and piece.per == "step":
+            places = np.add.outer(np.arange(self.steps) * 8 * self.own_bytes("step"), places)
+        if axis == "item" and piece.per in ("step", "span"):
+            places = np.add.outer(np.arange(self.spans) * 8 * self.span_bytes, places)
+        return np.ravel(places)
 
     @cached_property
     def id(self) -> int:
@@ -119,19 +146,12 @@ class Layout:
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
     def to_json(self) -> dict[str, Any]:
-        sizes = {"rows": self.rows, "inputs": self.inputs, "span": self.span}
-        parts = {
-            part: [{"field": piece.field, "first_bit": piece.first_bit, "digits": str(piece)} for piece in pieces]
-            for part, pieces in (("head", self.head), ("record", self.record))
-        }
-        return {"name": self.name, "format": str(self.format), **sizes, **parts}
+        sizes = {"rows": self.rows, "inputs": self.inputs, "span": self.span, "step": self.step}
+        pieces = [{"field": p.field, "per": p.per, "first_bit": p.first_bit, "digits": str(p)} for p in self.pieces]
+        return {"name": self.name, "format": str(self.format), **sizes, "pieces": pieces}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Layout":
-        record, head = (
-            tuple(Piece(piece["field"], digits(piece["digits"]), piece["first_bit"]) for piece in data[part])
-            for part in ("record", "head")
-        )
-        return Layout(
-            data["name"], Format.parse(data["format"]), data["rows"], data["inputs"], data["span"], record, head
-        )
+        pieces = tuple(Piece(p["field"], p["per"], digits(p["digits"]), p["first_bit"]) for p in data["pieces"])
+        sizes = data["rows"], data["inputs"], data["span"], data["step"]
+        return Layout(data["name"], Format.parse(data["format"]), *sizes, pieces)

@@ -31,7 +31,7 @@ class Packed:
             return reals.from_bits(self._field(field), format.real)
 
         def sub(field: Field) -> NDArray[Any] | None:
-            if not self.layout.pieces(field):
+            if not self.layout.pieces_of(field):
                 return None
             values = self._field(field)[:, : format.groups(self.inputs)].astype(np.int16) + format.sub_range[0]
             return values.astype(np.int8 if format.sub_signed else np.uint8)
@@ -60,19 +60,15 @@ class Packed:
         layout = self.layout
         blocks = self.data[HEADER_BYTES:].reshape(-1, layout.block_bytes(self.inputs))
         total: Any = 0
-        for piece in layout.pieces(field):
-            if piece in layout.head:
-                records = blocks[:, None, : layout.head_bytes]
-            else:
-                records = blocks[:, layout.head_bytes :].reshape(len(blocks), -1, layout.record_bytes)
-            raw = records[..., layout.offset(piece) :][..., : piece.nbytes]
-            items = min(piece.extent("item"), layout.inputs)
-            for bit in range(piece.extent("bit")):
-                place = np.arange(layout.rows)[:, None], np.arange(items)[None]
-                byte, shift = (np.broadcast_to(part, (layout.rows, items)) for part in piece.locate(8, *place, bit))
-                bits: Any = raw.take(byte, 2) >> shift.astype(np.uint8) & 1
-                total = total | bits.astype(np.uint8 if field == "codes" else np.uint32) << (piece.first_bit + bit)
-        return np.asarray(total.transpose(0, 2, 1, 3).reshape(len(blocks) * layout.rows, -1)[: self.outputs])
+        for piece in layout.pieces_of(field):
+            records = 1 if piece.per == "block" else -(-self.inputs // layout.inputs)
+            starts = layout.offset(piece) + np.arange(records)[:, None] * layout.record_bytes
+            places = layout.places(piece, "row")[:, None, None] + layout.places(piece, "item")[: layout.inputs]
+            for bit, place in enumerate(layout.places(piece, "bit"), piece.first_bit):
+                byte, shift = np.divmod(places + place, 8)
+                bits: Any = blocks.take(starts + byte, 1) >> shift.astype(np.uint8) & 1  # block, row, record, item
+                total = total | bits.astype(np.uint8 if field == "codes" else np.uint32) << bit
+        return np.asarray(total.reshape(len(blocks) * layout.rows, -1)[: self.outputs])
 
 
 def header(layout: Layout, outputs: int, inputs: int, zero: float) -> bytes:

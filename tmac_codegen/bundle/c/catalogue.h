@@ -9,10 +9,10 @@ enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS };
 enum { FLOAT16, BFLOAT16, FLOAT32 };
 enum { CONSTANT, INTEGER, REAL };
 
-/* A bit lies row_at[row] + item_at[item / run] + bit_at[bit] bits into the piece. With a run of 4, a nibble holds
+/* A bit lies row_at[row] + item_at[item / run] + bit_at[bit] bits past `offset`. With a run of 4, a nibble holds
  * one bit of four codes; with a run of 1, an item's bits lie together. */
 typedef struct {
-  int field, in_head, offset, first_bit, bits, run;
+  int field, per_block, offset, first_bit, bits, run;
   const int32_t *row_at, *item_at, *bit_at;
 } piece;
 

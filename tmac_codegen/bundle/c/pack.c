@@ -117,7 +117,7 @@ static int pack(const tmac_layer *layer, strip_reader *read, void *context, floa
       read(context, layer, output, record, &s);
       if ((l->zeros == CONSTANT && s.zero != zero) || (!l->offsets && s.offset != 0)) return TMAC_ERROR_VALUE;
       for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
-        uint8_t *out = block + p->offset + (p->in_head ? 0 : l->head_bytes + record * l->record_bytes);
+        uint8_t *out = block + p->offset + (p->per_block ? 0 : record * l->record_bytes);
         if ((error = (p->run == 4 ? put_planes : put_values)(l, p, &s, out, row))) return error;
       }
     }

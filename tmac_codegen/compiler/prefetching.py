@@ -1,0 +1,52 @@
+"""Prefetching, which TVM's schedules lack: a step that marks a loop, and the pass that acts on the mark."""
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..definitions.definition import Expr, PrimFunc
+from ..runtime.layout import Layout
+from .rewriting import find_all, substitute
+
+CACHE_LINE = 64
+_MARK = "tmac.prefetch"
+
+
+def prefetch(sch: Expr, steps: Expr, layout: Layout, distance: int) -> None:
+    """Makes `steps`, an unrolled loop over steps of codes, prefetch each stream that it reads `distance` bytes ahead.
+
+    Each step also takes a share of the scales that lie between spans. So the prefetches run evenly and in order,
+    which matters: bursts stall, and jumps upset the hardware's own prefetcher. They never fault, even past the end.
+    Mark the loop last, since other steps rebuild loops and drop their marks.
+    """
+    share = -(-(layout.own_bytes("record") + layout.own_bytes("span")) // layout.steps)
+    if distance:
+        sch.annotate(steps, _MARK, f"{layout.own_bytes('step') + share} {share} {distance}")
+
+
+def with_prefetches(function: PrimFunc) -> PrimFunc:
+    return tvm_ffi.structural_map(
+        function, (tirx.For, lambda loop: _expand(loop) if _MARK in loop.annotations else loop)
+    )
+
+
+def _expand(loop: Expr) -> Expr:
+    pace, share, distance = map(int, str(loop.annotations[_MARK]).split())
+    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name == "codes")
+    inner = {each.loop_var: each for each in find_all(tirx.For, loop)}
+    streams = [inner.pop(variable) for variable in find_all(tirx.Var, load.indices[0]) if variable in inner]
+    *outer, step, _ = (
+        substitute(index, {variable: each.min for variable, each in inner.items()}) for index in load.indices
+    )
+    start = tirx.address_of(load.source[*outer, step, 0])
+
+    def line(ahead: int) -> Expr:
+        address = tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, step * share + distance + ahead)
+        call = tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
+        return tirx.IfThenElse(loop.loop_var == ahead // pace, call, None)
+
+    calls = tirx.stmt_seq(*map(line, range(0, int(loop.extent) * pace, CACHE_LINE)))
+    for stream in streams:
+        copy = tirx.Var("stream", "int64")
+        calls = tirx.For(copy, stream.min, stream.extent, stream.kind, substitute(calls, {stream.loop_var: copy}))
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(calls, loop.body))
