@@ -15,6 +15,7 @@ from tmac_codegen.definitions.definition import Expr
 from tmac_codegen.instructions import avx2, portable
 from tmac_codegen.instructions.instruction import Instruction
 from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import Schedule
 
@@ -32,6 +33,9 @@ class Avx2Lookup(Schedule):
         "unroll": (1, 2, 4, 8),  # steps
         "panel": (4, 8, 16, 48, 4096),
     }
+
+    def preference(self, format: Format) -> int:
+        return 2
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
         # A block's sums take two of the sixteen registers for each token.

@@ -38,10 +38,20 @@ def installed() -> list["Schedule"]:
     return [point.load() for point in _entry_points().values()]
 
 
-def schedule_for(target: Target, format: Format) -> "Schedule":
-    """The target's default for a format."""
-    schedule = next((schedule for schedule in installed() if target.name in schedule.targets), None)
-    if schedule is None:
-        raise TmacError(f"no schedule is installed for {target.name}: reinstall tmac-codegen")
-    schedule.layout(format)
-    return schedule
+def schedule_for(target: Target, format: Format, wanted: "Schedule | str | None" = None) -> "Schedule":
+    """The `wanted` schedule, or else the target's default for the format. The error says why none serves it."""
+    if isinstance(wanted, str):
+        if wanted not in _entry_points():
+            raise TmacError(f"{wanted!r} is not a schedule: choose from {', '.join(_entry_points())}")
+        wanted = _entry_points()[wanted].load()
+    candidates = [wanted] if wanted and not isinstance(wanted, str) else installed()
+    refusal = TmacError(f"no schedule among {', '.join(schedule.name for schedule in candidates)} is for {target.name}")
+    for schedule in sorted(candidates, key=lambda schedule: -schedule.preference(format)):
+        if target.name in schedule.targets:
+            try:
+                schedule.layout(format)
+            except TmacError as error:
+                refusal = error
+            else:
+                return schedule
+    raise refusal

@@ -33,6 +33,10 @@ class Schedule(ABC):
         """Raises TmacError for a format that the schedule doesn't serve. No knob may change the layout."""
         return planes32(format)
 
+    def preference(self, format: Format) -> int:
+        """A target's default for a format is the schedule that serves it with the highest preference."""
+        return 0
+
     def define_precompute(self, layout: Layout) -> Definition:
         return tables.precompute(layout)
 

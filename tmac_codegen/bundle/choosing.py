@@ -47,10 +47,12 @@ def winners(target: Target, tuned_for: str | None, any_cpu: bool) -> list[Winner
     return [winner for winner in found if winner.record.cpu == chosen]
 
 
-def entries(workloads: Iterable[Workload], target: Target, known: Sequence[Winner]) -> list[Entry]:
+def entries(
+    workloads: Iterable[Workload], target: Target, known: Sequence[Winner], wanted: Schedule | str | None = None
+) -> list[Entry]:
     shapes, found = sorted(set(workloads)), []
     for format in dict.fromkeys(workload.format for workload in shapes):
-        schedule = schedule_for(target, format)
+        schedule = schedule_for(target, format, wanted)
         own = [winner for winner in known if winner.record.problem.workload.format == format]
         plans = [plan for workload in shapes if workload.format == format for plan in _plans(workload, schedule, own)]
         found.append(Entry(target, schedule.layout(format), plans))

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.library import Library
+from ..schedule import Schedule
 from ..selection import Named, Selection, select
 from ..targets import find_target
 from . import choosing, folder, model_weights
@@ -36,6 +37,7 @@ def export(
     *,
     name: str = "tmac",
     tuned_for: str | None = None,
+    schedule: Schedule | str | None = None,
     weights: bool = False,
     progress: Callable[[int, int], object] = lambda more, total: None,
 ) -> Bundle:
@@ -49,7 +51,8 @@ def export(
     selection = select(workloads, [found])
     if weights and len(selection.models) != 1:
         raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
-    entries = choosing.entries(selection.layers, found, choosing.winners(found, tuned_for, any_cpu=target != "host"))
+    known = choosing.winners(found, tuned_for, any_cpu=target != "host")
+    entries = choosing.entries(selection.layers, found, known, schedule)
     files = link(entries, name)
     if found.runs_here:
         verify(files)

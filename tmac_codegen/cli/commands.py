@@ -61,12 +61,16 @@ def tune(options: Namespace) -> None:
             minutes=options.minutes,
             batches=options.batch,
             threads=options.threads,
+            schedule=options.schedule,
             progress=show,
         )
     print(f"The trials are in {log_path(best.cpu)}")
     if options.output:
-        printing.exported(export(list(selection.layers), options.output, best.target, tuned_for=best.cpu))
+        printing.exported(
+            export(list(selection.layers), options.output, best.target, tuned_for=best.cpu, schedule=options.schedule)
+        )
     command = ["tmac", "export", *options.workloads, "-o", options.output or "out", "--target", best.target]
+    command += ["--schedule", options.schedule] if options.schedule else []
     print(f"To export with these results:\n  {shlex.join([*command, '--tuned-for', best.cpu])}")
 
 
@@ -81,6 +85,7 @@ def export(options: Namespace) -> None:
             options.target,
             name=options.name,
             tuned_for=options.tuned_for,
+            schedule=options.schedule,
             weights=options.weights,
             progress=lambda more, total: bar.update(task, description="Packing weights", total=total, advance=more),
         )

@@ -44,6 +44,7 @@ def parser() -> argparse.ArgumentParser:
 
     for each in (tune, export):
         each.add_argument("--target", default="host", help="one of `tmac targets` (default: host)")
+        each.add_argument("--schedule", metavar="NAME", help="an installed schedule, in place of each format's default")
     for each in (tune, bench):
         each.add_argument("--batch", type=_counts, default=[1], metavar="B,...", help="tokens in a call (default: 1)")
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's cores, up to 8")

@@ -40,6 +40,7 @@ class CSource(ctypes.Structure):
         ("offsets", c_void_p),
         ("sub_scales", c_void_p),
         ("sub_offsets", c_void_p),
+        ("codebook", c_void_p),
     )
 
 

@@ -80,7 +80,9 @@ class Library:
             if bias.shape != (weights.outputs,):
                 raise TmacError(f"bias has shape {bias.shape}, but these weights need ({weights.outputs},)")
         zeros, zero = (weights.zeros, 0.0) if isinstance(weights.zeros, np.ndarray) else (None, weights.zeros)
-        rest = (address(values) for values in (weights.offsets, weights.sub_scales, weights.sub_offsets))
+        rest = (
+            address(values) for values in (weights.offsets, weights.sub_scales, weights.sub_offsets, weights.codebook)
+        )
         source = CSource(address(weights.codes), address(weights.scales), address(zeros), zero, *rest)
         layer = ctypes.byref(self.find(format, weights.shape, weights.shape, 1))
         data = aligned_bytes(self.code.packed_size(layer))

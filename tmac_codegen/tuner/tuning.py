@@ -39,7 +39,7 @@ def tune(
     minutes: float | None = None,
     batches: Sequence[int] = (1,),
     threads: Sequence[int] | None = None,
-    schedule: Schedule | None = None,
+    schedule: Schedule | str | None = None,
     progress: Callable[[Progress], object] = lambda progress: None,
 ) -> list[Record]:
     """Tunes on this machine, logs every trial, and returns the winners, which `export` and `linear` then use."""
@@ -59,7 +59,7 @@ def tune(
             # Shares are of the time that is left, so one problem's overrun is spread over the rest.
             deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
             del shares[problem]
-            chosen = schedule or schedule_for(found, problem.workload.format)
+            chosen = schedule_for(found, problem.workload.format, schedule)
             contest = Contest(problem, chosen, log, builders, device)
             while not contest.finished:
                 contest.advance(deadline)
