@@ -1,0 +1,19 @@
+"""Keeps a test run apart from the user's cache and records, and makes it repeatable."""
+
+import os
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+# Set on import, so that it holds while tests are collected, and in every process that they start.
+_home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=True)
+os.environ["TMAC_HOME"] = _home.name
+
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_unconfigure():
+    _home.cleanup()
