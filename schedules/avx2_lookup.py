@@ -10,7 +10,15 @@ for tile of tokens, block, span:
 from typing import ClassVar
 
 from tmac_codegen.compiler.prefetching import prefetch
-from tmac_codegen.compiler.steps import largest_divisor, reduce_with, unroll, vectorize
+from tmac_codegen.compiler.steps import (
+    largest_divisor,
+    reduce_with,
+    round_by_spans,
+    sum_spans_in_registers,
+    unroll,
+    vectorize,
+)
+from tmac_codegen.definitions import tables
 from tmac_codegen.definitions.definition import Expr
 from tmac_codegen.instructions import avx2, portable
 from tmac_codegen.instructions.instruction import Instruction
@@ -50,41 +58,24 @@ class Avx2Lookup(Schedule):
         return Knobs(streams=1, held=1, tokens=4, prefetch=0, unroll=1, panel=4)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
-        span = sch.merge(*(sch.get_loops(stage)[0] for stage in sch.get_output_blocks("root")))
-        for stage in ("low", "net", "q", "quantum", "peak", "mean"):
-            sch.compute_at(stage, span, preserve_unit_loops=True)
-        vectorize(sch, "q", FLOATS)
-        reduce_with(sch, "peak", portable.greatest)
-        reduce_with(sch, "net", portable.total)
+        round_by_spans(sch, tables.RUN, FLOATS, "low")
         reduce_with(sch, "low", portable.negative_total)
-        vectors, lanes = sch.split(sch.get_loops("mean")[-1], [None, FLOATS])
-        sch.tensorize(lanes, portable.RUN_MEANS.registered)
-        unroll(sch, vectors, sch.get_loops("tables")[-3])
-        sch.tensorize(sch.get_loops("tables")[-2], avx2.TWO_TABLES.registered)
+        *_, step, half, _ = sch.get_loops("tables")
+        sch.tensorize(half, avx2.TWO_TABLES.registered)
+        unroll(sch, step)
 
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
-        y = sch.get_sblock("y")
-        store = sch.cache_write(y, 0, "global")
-        tile, token, stream, block, row, record, span = sch.get_loops(y)
-        sch.reorder(tile, block, record, span, stream, token, row)
-        sch.reverse_compute_at(store, block, preserve_unit_loops=True)
-        vectorize(sch, store, FLOATS)
-        if not layout.format.super_group:
-            sch.compute_at("wide", token, preserve_unit_loops=True)
-            sch.compute_at("found", span, preserve_unit_loops=True)
-            sch.tensorize(sch.get_loops("wide")[-1], avx2.WIDEN.registered)
-            _one_level(sch, layout, knobs)
-        else:
-            if layout.format.offsets:
-                pair, *_ = _by_pairs(sch, "shifted", "sub_offsets_unpacked", stream, 1)
-                _weigh(sch, "shifted", avx2.SHIFT_PAIR)
-                unroll(sch, pair)
-            _two_levels(sch, layout, knobs, span)
-        vectorize(sch, y, FLOATS, depth=2)
-        sch.decompose_reduction(y, record)  # only after vectorize, which refuses a decomposed reduction
+        with sum_spans_in_registers(sch, FLOATS) as (span, stream, token):
+            if layout.format.super_group:
+                _two_levels(sch, layout, knobs, span, stream)
+            else:
+                _one_level(sch, layout, knobs, span, token)
 
 
-def _one_level(sch: Expr, layout: Layout, knobs: Knobs) -> None:
+def _one_level(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_token: Expr) -> None:
+    sch.compute_at("wide", scaling_token, preserve_unit_loops=True)
+    sch.compute_at("found", span, preserve_unit_loops=True)
+    sch.tensorize(sch.get_loops("wide")[-1], avx2.WIDEN.registered)
     *_, stream, token, slot, step, half, entry = sch.get_loops("found")
     chunk, step = sch.split(step, [None, largest_divisor(layout.steps, knobs["unroll"])])
     turn, held = sch.split(stream, [None, knobs["held"]])
@@ -92,8 +83,12 @@ def _one_level(sch: Expr, layout: Layout, knobs: Knobs) -> None:
     _look_up(sch, layout, knobs, chunk, 4)
 
 
-def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr) -> None:
+def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_stream: Expr) -> None:
     """Streams take turns by pairs of groups, which one instruction scales."""
+    if layout.format.offsets:
+        pair, *_ = _by_pairs(sch, "shifted", "sub_offsets_unpacked", scaling_stream, 1)
+        _weigh(sch, "shifted", avx2.SHIFT_PAIR)
+        unroll(sch, pair)
     pair, turn, token = _by_pairs(sch, "scaled", "sub_scales_unpacked", span, knobs["held"])
     sch.compute_at("product", token, preserve_unit_loops=True)
     vectorize(sch, "product", WORDS, depth=2)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from gguf.quants import IQ4_NL
 from numpy.typing import NDArray
 
 from .runtime.quantization import quantize
@@ -37,7 +39,14 @@ class Sample:
     def __init__(self, workload: Workload, seed: int = 0, format_name: str | None = None) -> None:
         self._random = np.random.default_rng(seed)
         dense = self._random.standard_normal((min(workload.outputs, _DISTINCT_ROWS), workload.inputs), np.float32)
-        self._distinct = quantize(dense * np.float32(0.02), format_name or workload.format)
+        format = workload.format
+        affine = replace(format, codebook=False) if format.codebook else format_name or format
+        self._distinct = quantize(dense * np.float32(0.02), affine)
+        if format.codebook:  # any will do, and IQ4_NL's is one that peers can run too
+            self._distinct.codebook = np.array(IQ4_NL.kvalues[:: 16 >> format.bits], np.float32)
+            self._distinct.format = format
+            if format.zeros == "constant":
+                self._distinct.zeros = 0.0
         self._rows = np.arange(workload.outputs) % len(dense)
         self.weights = self._distinct.take(self._rows)
 

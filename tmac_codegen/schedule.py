@@ -45,7 +45,7 @@ class Schedule(ABC):
 
     def span_bytes(self, layout: Layout) -> int:
         """The workspace that the precompute fills for each span of a token."""
-        return tables.Tables(layout).span_bytes
+        return tables.workspace(layout).span_bytes
 
     @abstractmethod
     def precompute(self, sch: Expr, layout: Layout) -> None:

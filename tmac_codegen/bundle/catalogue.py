@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import get_args
 
+import numpy as np
+
 from ..compiler.kernels import Kernel
 from ..home import digest
 from ..runtime.formats import GGUF_TYPES, Format
-from ..runtime.layout import Axis, Digit, Field, Layout, Piece
+from ..runtime.layout import Axis, Field, Layout, Piece
 from .contents import Entry
 
 
@@ -86,15 +88,14 @@ class Catalogue:
         return self._array("layout", [_braces(*fields, len(pieces), self._array("piece", pieces))])
 
     def _piece(self, layout: Layout, piece: Piece) -> str:
-        run, bits = 4 if piece.digits[-1] == Digit("item", 1, 4) else 1, piece.extent("bit")
-        if run == 1 and piece.digits[-1] != Digit("bit", 1, bits):
-            raise ValueError(f"the piece {piece} can't be packed: it must end in item/1:4 or in bit/1:{bits}")
-
-        def places(axis: Axis, step: int = 1) -> str:
-            return self._array("int32_t", layout.places(piece, axis)[::step])
-
+        rows, items, bits = (layout.places(piece, axis) for axis in get_args(Axis))
+        apart = set((items.reshape(-1, 4) - items[::4, None]).ravel().tolist()) if piece.field == "codes" else None
+        planes = apart == {0, 1, 2, 3}
+        if not planes and (apart not in (None, {0, 8, 16, 24}) or list(bits) != list(range(len(bits)))):
+            raise ValueError(f"the packer can't write the piece {piece}: c/catalogue.h says what it can")
+        places = np.resize(rows, layout.rows), items[::4] if apart else items, bits
         fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
-        return _braces(*fields, bits, run, places("row"), places("item", run), places("bit"))
+        return _braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))
 
 
 def _braces(*values: object) -> str:

@@ -1,5 +1,7 @@
 """Prefetching, which TVM's schedules lack: a step that marks a loop, and the pass that acts on the mark."""
 
+import math
+
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -12,7 +14,7 @@ CACHE_LINE = 64
 _MARK = "tmac.prefetch"
 
 
-def prefetch(sch: Expr, steps: Expr, layout: Layout, distance: int) -> None:
+def prefetch(sch: Expr, steps: Expr, layout: Layout, distance: int, steps_a_turn: float = 1) -> None:
     """Makes `steps`, an unrolled loop over steps of codes, prefetch each stream that it reads `distance` bytes ahead.
 
     Each step also takes a share of the scales that lie between spans. So the prefetches run evenly and in order,
@@ -21,7 +23,7 @@ def prefetch(sch: Expr, steps: Expr, layout: Layout, distance: int) -> None:
     """
     share = -(-(layout.own_bytes("record") + layout.own_bytes("span")) // layout.steps)
     if distance:
-        sch.annotate(steps, _MARK, f"{layout.own_bytes('step') + share} {share} {distance}")
+        sch.annotate(steps, _MARK, f"{math.ceil((layout.own_bytes('step') + share) * steps_a_turn)} {share} {distance}")
 
 
 def with_prefetches(function: PrimFunc) -> PrimFunc:

@@ -1,8 +1,10 @@
 """Steps that most schedules take, each a few of TVM's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ..definitions.definition import Expr
+from ..instructions import portable
 from ..instructions.instruction import Instruction
 
 
@@ -24,6 +26,36 @@ def reduce_with(sch: Expr, stage: str, instruction: Callable[[int], Instruction]
     loop = sch.get_loops(stage)[-1]
     sch.decompose_reduction(stage, loop)
     sch.tensorize(loop, instruction(int(sch.get(loop).extent)).registered)
+
+
+def round_by_spans(sch: Expr, run: int, lanes: int, *own_stages: str) -> None:
+    """Makes a precompute work a span at a time, and vectorizes its rounding and its sum, `net`."""
+    span = sch.merge(*(sch.get_loops(stage)[0] for stage in sch.get_output_blocks("root")))
+    for stage in (*own_stages, "net", "q", "quantum", "peak", "mean"):
+        sch.compute_at(stage, span, preserve_unit_loops=True)
+    vectorize(sch, "q", lanes)
+    reduce_with(sch, "peak", portable.greatest)
+    reduce_with(sch, "net", portable.total)
+    vectors, lane = sch.split(sch.get_loops("mean")[-1], [None, lanes])
+    sch.tensorize(lane, portable.run_means(run, lanes).registered)
+    unroll(sch, vectors)
+
+
+@contextmanager
+def sum_spans_in_registers(sch: Expr, lanes: int) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Orders an accumulate as tile, block, record, span, stream, token, and stores each block's y once.
+
+    It yields the last three loops, to place the other stages under, and then vectorizes the scaling.
+    """
+    y = sch.get_sblock("y")
+    store = sch.cache_write(y, 0, "global")
+    tile, token, stream, block, row, record, span = sch.get_loops(y)
+    sch.reorder(tile, block, record, span, stream, token, row)
+    sch.reverse_compute_at(store, block, preserve_unit_loops=True)
+    vectorize(sch, store, lanes)
+    yield span, stream, token
+    vectorize(sch, y, lanes, depth=2)
+    sch.decompose_reduction(y, record)  # only after vectorize, which refuses a decomposed reduction
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -16,21 +16,14 @@ from ..runtime.layout import Layout
 from .definition import Definition, Expr, axis, looked_up, nibble
 from .operands import At, Operands
 from .planes import row_in
-from .tables import Tables
+from .tables import workspace
 
 Term = Callable[[At, Expr], Expr]
 
 
 def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
-    given, rows = Operands(layout, streams, tokens), layout.rows
-    term = (_two_levels if layout.format.super_group else _one_level)(given)
-    record, span = axis(given.records, "record"), axis(layout.spans, "span")
-
-    def output(tile: Expr, token: Expr, stream: Expr, block: Expr, row: Expr) -> Expr:
-        at = At(tile, block, record, span, stream, token)
-        return te.sum(term(at, row) * given.workspace("unit", at), [record, span])
-
-    return given.definition(te.compute((given.tiles, tokens, streams, given.blocks, rows), output, "y"))
+    given = Operands(layout, workspace(layout), streams, tokens)
+    return given.sum_over_spans((_two_levels if layout.format.super_group else _one_level)(given))
 
 
 def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) -> Expr:
@@ -65,7 +58,7 @@ def _one_level(given: Operands) -> Term:
 
 def _two_levels(given: Operands) -> Term:
     layout, format = given.layout, given.layout.format
-    rows, pairs, steps = layout.rows, Tables(layout).groups // 2, format.group // layout.step
+    rows, pairs, steps = layout.rows, layout.span // format.group // 2, format.group // layout.step
 
     def unpacked(field: Expr) -> Expr:
         def value(at: At, pair: Expr, row: Expr, g: Expr) -> Expr:

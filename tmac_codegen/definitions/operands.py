@@ -8,13 +8,14 @@ The weights are `streams` runs of `blocks` blocks, one run after another. The ba
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tvm import te, tirx
 
-from ..runtime.layout import LEVELS, Field, Layout, Piece
-from .definition import Definition, Expr, Tensor, View, size
-from .tables import Tables
+from ..runtime.layout import LEVELS, Field, Layout, Piece, digits
+from .definition import Definition, Expr, Tensor, View, axis, size
+from .workspace import Workspace
 
 
 class At(NamedTuple):
@@ -27,10 +28,15 @@ class At(NamedTuple):
     stream: Expr
     token: Expr
 
+    @property
+    def weights(self) -> tuple[Expr, ...]:
+        """The axes of a stage that depends on the weights alone."""
+        return self.block, self.record, self.span, self.stream
+
 
 class Operands:
-    def __init__(self, layout: Layout, streams: int, tokens: int) -> None:
-        self.layout, self.streams, self.tokens = layout, streams, tokens
+    def __init__(self, layout: Layout, workspace: Workspace, streams: int, tokens: int) -> None:
+        self.layout, self._workspace, self.streams, self.tokens = layout, workspace, streams, tokens
         self.blocks, self.records, self.tiles, self.y_stride = map(size, ("blocks", "records", "tiles", "y_stride"))
         self.zero = te.var("zero", "float32")
         self._views: dict[str, View] = {}
@@ -41,13 +47,21 @@ class Operands:
         names = [*At._fields, *value.__code__.co_varnames[1 : 1 + len(shape)]]
         return te.compute((*places, *shape), lambda *i: value(At(*i[:6]), *i[6:]), name, varargs_names=names)
 
+    def weights_stage(self, name: str, shape: tuple[int, ...], value: Expr) -> Tensor:
+        """Like `stage`, but shared by all tokens."""
+        places = self.blocks, self.records, self.layout.spans, self.streams
+        names = [*At._fields[1:5], *value.__code__.co_varnames[1 : 1 + len(shape)]]
+        return te.compute(
+            (*places, *shape), lambda *i: value(At(0, i[0], i[1], i[2], i[3], 0), *i[4:]), name, varargs_names=names
+        )
+
     def workspace(self, part: str, at: At, *index: Expr) -> Expr:
         """A value that the precompute left."""
-        tables, spans = Tables(self.layout), self.records * self.layout.spans
+        spans = self.records * self.layout.spans
         if part not in self._views:
-            _, shape, dtype = tables.parts()[part]
+            shape, dtype = self._workspace.parts[part]
             tensor = te.placeholder((self.tiles, self.tokens, self.records, self.layout.spans, *shape), dtype, part)
-            self._views[part] = tables.view(tensor, spans * self.tokens, spans, self.layout.spans, 1)
+            self._views[part] = self._workspace.view(tensor, spans * self.tokens, spans, self.layout.spans, 1)
         return self._views[part].tensor[at.tile, at.token, at.record, at.span, *index]
 
     def words(self, piece: Piece, dtype: str, at: At, word: Expr, step: Expr = 0) -> Expr:
@@ -64,13 +78,16 @@ class Operands:
             self._views[name] = View(tensor, "weights", layout.offset(piece), strides)
         return self._views[name].tensor[at.stream, at.block, *(at.record, at.span, step)[:depth], word]
 
-    def integer(self, field: Field, dtype: str, at: At, row: Expr, item: Expr = 0) -> Expr:
+    def integer(self, field: Field, dtype: str, at: At, row: Expr, item: Expr = 0, step: Expr = 0) -> Expr:
         """A small unsigned integer, put together from its pieces, which are read in words of `dtype`."""
         parts = []
         for piece in self.layout.pieces_of(field):
-            word, shift = piece.locate(int(dtype.removeprefix("uint")), row, item)
+            # Neighbouring bytes are widened as they are loaded, which is quicker than shifting them out of words.
+            read_as = "uint8" if piece.digits[-2:] == digits(f"row/1:{self.layout.rows} bit/1:8") else dtype
+            word, shift = piece.locate(int(read_as.removeprefix("uint")), row, item)
             mask, first = (tirx.const(value, dtype) for value in ((1 << piece.extent("bit")) - 1, piece.first_bit))
-            parts.append((self.words(piece, dtype, at, word) >> shift.astype(dtype) & mask) << first)
+            value = self.words(piece, read_as, at, word, step).astype(dtype)
+            parts.append((value >> tirx.convert(shift).astype(dtype) & mask) << first)
         return functools.reduce(operator.or_, parts).astype(dtype.removeprefix("u"))
 
     def real(self, field: Field, at: At, row: Expr) -> Expr:
@@ -86,8 +103,15 @@ class Operands:
             return tirx.reinterpret("float32", self.words(piece, "uint16", at, word).astype("uint32") << 16)
         return self.words(piece, format.real, at, word).astype("float32")
 
-    def definition(self, y: Tensor) -> Definition:
-        """`y` is (tiles, tokens, streams, blocks, rows)."""
-        output = View(y, "y", 0, [self.y_stride * self.tokens, self.y_stride])
+    def sum_over_spans(self, term: Callable[[At, Expr], Expr]) -> Definition:
+        """The whole kernel: y = Σ span  unit · term(at, row)."""
+        record, span = axis(self.records, "record"), axis(self.layout.spans, "span")
+
+        def output(tile: Expr, token: Expr, stream: Expr, block: Expr, row: Expr) -> Expr:
+            at = At(tile, block, record, span, stream, token)
+            return te.sum(term(at, row) * self.workspace("unit", at), [record, span])
+
+        y = te.compute((self.tiles, self.tokens, self.streams, self.blocks, self.layout.rows), output, "y")
+        views = [*self._views.values(), View(y, "y", 0, [self.y_stride * self.tokens, self.y_stride])]
         scalars = [self.blocks, self.records, self.tiles, self.y_stride, self.zero]
-        return Definition(("weights", "workspace", "y"), scalars, [*self._views.values(), output])
+        return Definition(("weights", "workspace", "y"), scalars, views)

@@ -20,13 +20,12 @@ sums with zeros turns back into rows 0-7 and 8-15.
 from typing import Any
 
 from ..runtime.errors import TmacError
-from ..runtime.formats import WHOLE_ROW, Format
-from ..runtime.layout import Field, Layout, Level, Piece, digits
+from ..runtime.formats import Format
+from ..runtime.layout import Field, Layout, Piece, digits
+from .fields import LONGEST_SPAN, best_span, powers_of_two, scales_and_zeros, stored_sub_bits
 
 ROWS = 32
 STEP = 8
-# Activations share a scale across a span. Past 128 inputs, that would be less accurate than llama.cpp's int8.
-LONGEST_SPAN = 128
 
 
 def row_in(slot: Any) -> Any:
@@ -43,16 +42,9 @@ def planes32(format: Format) -> Layout:
         # A table's entries are at most 255, and their weighted sum over a span must fit in 16 bits.
         longest = LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
         inputs = format.group or longest
-        span = min(range(STEP, longest + 1, STEP), key=lambda span: -(-inputs // span) * (span + STEP))
+        span = best_span(inputs, STEP, longest)
 
-    level: Level = "block" if format.group == WHOLE_ROW else "record"
-    pieces = [_per_row("scales", level, format.real_bits)]
-    if format.zeros == "real":
-        pieces.append(_per_row("zeros", level, format.real_bits))
-    if format.zeros == "integer":
-        pieces += [_per_row("zeros", level, bits, first) for first, bits in _powers_of_two(format.bits)]
-    if format.offsets:
-        pieces.append(_per_row("offsets", level, format.real_bits))
+    pieces = scales_and_zeros(format, ROWS)
     if format.super_group:
         pieces += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
 
@@ -77,25 +69,13 @@ def _two_level_span(format: Format) -> int:
     return LONGEST_SPAN
 
 
-def _per_row(field: Field, level: Level, bits: int, first_bit: int = 0) -> Piece:
-    return Piece(field, level, digits(f"row/1:{ROWS} bit/1:{bits}"), first_bit)
-
-
 def _sub_scales(field: Field, format: Format) -> list[Piece]:
     """Vectors of 16-bit words: 8 rows by 2 groups. Further rows, then further groups, fill each word."""
-    # Whole bytes unpack faster, and are used where they make the weights at most 3% larger.
-    spare = (8 - format.sub_bits) * (1 + format.offsets) * format.super_group // format.group
-    whole_bytes = spare <= 0.03 * 8 * format.nbytes(1, format.super_group)
     pieces = []
-    for first, bits in _powers_of_two(8 if whole_bytes else format.sub_bits + format.sub_bits % 2):
+    for first, bits in powers_of_two(stored_sub_bits(format)):
         octets = min(4, 16 // bits)
         pairs = 16 // bits // octets
         vectors = LONGEST_SPAN // format.group // (2 * pairs)
         order = f"item/{2 * pairs}:{vectors} row/{8 * octets}:{4 // octets} row/1:8 item/1:2"
         pieces.append(Piece(field, "span", digits(f"{order} item/2:{pairs} row/8:{octets} bit/1:{bits}"), first))
     return pieces
-
-
-def _powers_of_two(bits: int) -> list[tuple[int, int]]:
-    """Cuts a value into (first bit, width) parts that never straddle a word."""
-    return [(bits & -2 * width, width) for width in (8, 4, 2, 1) if bits & width]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from ..definitions.definition import Expr, looked_up, nibble
+from ..definitions.dot import pair_sum
 from ..definitions.planes import row_in
 from ..definitions.tables import table_entry
 from .instruction import Instruction, load, splat
@@ -18,10 +19,11 @@ def vpshufb(table: Expr, index: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.pshuf.b", both, index)
 
 
-def vpmaddubsw(values: Expr, even: int, odd: int) -> Expr:
-    """Adds neighbouring unsigned bytes, weighted, into 16 bits."""
-    weights = tirx.reinterpret("int8x32", splat(odd << 8 | even, "int16", 16))
-    return tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.pmadd.ub.sw", values, weights)
+def vpmaddubsw(unsigned: Expr, signed: Expr) -> Expr:
+    """Multiplies bytes, and adds neighbouring products into 16 bits, saturating."""
+    return tirx.call_llvm_pure_intrin(
+        "int16x16", "llvm.x86.avx2.pmadd.ub.sw", unsigned, tirx.reinterpret("int8x32", signed)
+    )
 
 
 def vpmaddwd(first: Expr, second: Expr) -> Expr:
@@ -71,11 +73,11 @@ def lookup(bits: int) -> Instruction:
             total = load(sums, 16 * vector, 16)
             for pair in range(pairs):
                 low, high = entries(load(paired, (vector * pairs + pair) * 32, 32))
-                weights = 1 << 2 * pair, 2 << 2 * pair
-                total = settled(total + (vpmaddubsw(low, *weights) + vpmaddubsw(high, *weights)))
+                weights = splat(0x0201 << 2 * pair, "int16", 16)
+                total = settled(total + (vpmaddubsw(low, weights) + vpmaddubsw(high, weights)))
             if odd:
                 low, high = entries(load(single, 0, 32))
-                total = settled(total + vpmaddubsw(vpunpck(low, high, vector), 1 << 2 * pairs, 1 << 2 * pairs))
+                total = settled(total + vpmaddubsw(vpunpck(low, high, vector), splat(0x0101 << 2 * pairs, "int16", 16)))
             yield total
 
     first, *second = [((size,), "uint8") for size in (64 * pairs, 32 * odd) if size]
@@ -146,4 +148,43 @@ TWO_TABLES = Instruction(
     {"tables": ((2, 16), "uint8"), "q": ((8,), "int32")},
     meaning=lambda q, half, index: table_entry(lambda j: q[4 * half + j], index),
     code=_two_tables,
+)
+
+
+def _multiply_pairs(sums: Expr, codes: Expr, q: Expr) -> Iterator[Expr]:
+    quad = tirx.Broadcast(tirx.reinterpret("int32", load(q, 0, 4)), 8)
+    for octet in (0, 1):
+        yield settled(load(sums, 16 * octet, 16) + vpmaddubsw(load(codes, 32 * octet, 32), quad))
+
+
+MULTIPLY_PAIRS = Instruction(
+    "avx2_multiply_pairs",
+    {"sums": ((16, 2), "int16"), "codes": ((16, 4), "uint8"), "q": ((4,), "int8")},
+    meaning=lambda codes, q, row, pair: pair_sum(lambda j: codes[row, j], lambda j: q[j], pair),
+    code=_multiply_pairs,
+    combine=operator.add,
+)
+
+ADD_PAIRS = Instruction(
+    "avx2_add_pairs",
+    {"wide": ((16,), "int32"), "sums": ((16, 2), "int16")},
+    sums=(2,),
+    meaning=lambda sums, row, pair: sums[row, pair].astype("int32"),
+    code=lambda wide, sums: (
+        settled(load(wide, 8 * octet, 8) + vpmaddwd(load(sums, 16 * octet, 16), splat(1, "int16", 16)))
+        for octet in (0, 1)
+    ),
+)
+
+LOOK_UP_CODEBOOK = Instruction(
+    "avx2_look_up_codebook",
+    {"values": ((16, 4), "uint8"), "indices": ((16, 4), "uint8"), "codebook": ((16,), "uint8")},
+    sums=(16,),
+    meaning=lambda indices, codebook, row, j, entry: looked_up(
+        codebook[entry].astype("uint8"), entry, nibble(indices[row, j], 0)
+    ),
+    code=lambda values, indices, codebook: (
+        load(values, start, 32) + vpshufb(load(codebook, 0, 16), load(indices, start, 32) & splat(15, "uint8", 32))
+        for start in (0, 32)
+    ),
 )

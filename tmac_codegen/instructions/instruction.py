@@ -16,7 +16,8 @@ class Instruction:
     """`operands` maps each name to its shape and type: the output first, then the inputs in their order of use.
 
     For each i below the output's shape, and each j below `sums`, the meaning is
-    `output[i] += meaning(*inputs, *i, *j)`; with no `sums`, it is `output[i] = meaning(*inputs, *i)`.
+    `output[i] += meaning(*inputs, *i, *j)`; `combine` stands in for the addition.
+    With neither `sums` nor `combine`, it is `output[i] = meaning(*inputs, *i)`.
     `code(output, *inputs)` yields the whole new output as vectors, in order.
     """
 
@@ -25,7 +26,11 @@ class Instruction:
     meaning: Callable[..., Expr]
     code: Callable[..., Iterable[Expr]]
     sums: tuple[int, ...] = ()
-    combine: Callable[[Expr, Expr], Expr] = operator.add  # what `+=` means
+    combine: Callable[[Expr, Expr], Expr] | None = None
+
+    @property
+    def accumulates(self) -> bool:
+        return bool(self.sums or self.combine)
 
     def scalar(self) -> PrimFunc:
         output, *inputs = buffers = self._buffers()
@@ -35,7 +40,9 @@ class Instruction:
         loops = [tirx.Var("i", "int64") for _ in axes]
         index = [axis.var for axis in axes[: len(output.shape)]]
         value = self.meaning(*inputs, *(axis.var for axis in axes))
-        store = tirx.BufferStore(output, self.combine(output[*index], value) if self.sums else value, index)
+        store = tirx.BufferStore(
+            output, (self.combine or operator.add)(output[*index], value) if self.accumulates else value, index
+        )
         block = s_tir.SBlock(axes, [], [], "update", store)
         reads, writes = s_tir.analysis.get_sblock_read_write_region(block, {buffer: buffer for buffer in buffers})
         body = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, reads, writes, "update", store))
@@ -65,7 +72,7 @@ class Instruction:
 
     def _function(self, buffers: list[Expr], body: Expr) -> PrimFunc:
         whole = [tirx.BufferRegion(buffer, [_range(int(extent)) for extent in buffer.shape]) for buffer in buffers]
-        root = s_tir.SBlock([], whole if self.sums else whole[1:], whole[:1], "root", body)
+        root = s_tir.SBlock([], whole if self.accumulates else whole[1:], whole[:1], "root", body)
         return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
 
 

@@ -6,23 +6,20 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from ..definitions.definition import Expr
-from ..definitions.tables import run_mean
+from ..definitions.rounding import run_mean
 from .instruction import Instruction, load, splat
 
 
-def _run_means(means: Expr, x: Expr) -> Iterator[Expr]:
-    sizes = tirx.abs(load(x, 0, 8)) * tirx.Broadcast(tirx.const(0.25, "float32"), 8)
-    for distance in (1, 2):
-        sizes = sizes + tirx.Shuffle([sizes], [lane ^ distance for lane in range(8)])
-    yield tirx.reinterpret("int32x8", sizes)
+@functools.cache
+def run_means(run: int, lanes: int) -> Instruction:
+    def code(means: Expr, x: Expr) -> Iterator[Expr]:
+        sizes = tirx.abs(load(x, 0, lanes)) * tirx.Broadcast(tirx.const(1 / run, "float32"), lanes)
+        for distance in (1, 2)[: run // 2]:
+            sizes = sizes + tirx.Shuffle([sizes], [lane ^ distance for lane in range(lanes)])
+        yield tirx.reinterpret(f"int32x{lanes}", sizes)
 
-
-RUN_MEANS = Instruction(
-    "run_means",
-    {"means": ((8,), "int32"), "x": ((8,), "float32")},
-    meaning=lambda x, i: run_mean(lambda at: x[at], i),
-    code=_run_means,
-)
+    operands = {"means": ((lanes,), "int32"), "x": ((lanes,), "float32")}
+    return Instruction(f"run_means{run}x{lanes}", operands, lambda x, i: run_mean(lambda at: x[at], i, run), code)
 
 
 def _across(operation: str, values: Expr) -> Expr:

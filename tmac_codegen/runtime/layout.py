@@ -24,10 +24,13 @@ from numpy.typing import NDArray
 
 from .formats import Format
 
-Field = Literal["codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets"]
+Field = Literal["codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets", "codebook"]
 Axis = Literal["row", "item", "bit"]
 Level = Literal["block", "record", "span", "step"]
 LEVELS: tuple[Level, ...] = ("block", "record", "span", "step")
+
+
+CODEBOOK_BIAS = 128  # added to a codebook's entries, which are stored as unsigned bytes
 
 
 class Digit(NamedTuple):

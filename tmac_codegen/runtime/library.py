@@ -75,6 +75,8 @@ class Library:
         format = format or self._format_for(weights)
         if format.fixed_zero is not None and np.any(weights.zeros != format.fixed_zero):
             raise TmacError(f"{format} has kernels for a zero point of {format.fixed_zero} only, not {weights.zeros}")
+        if weights.codebook is not None and not np.isin(weights.codebook, np.arange(-128, 128)).all():
+            raise TmacError("a codebook has a kernel only if its entries are whole numbers from -128 to 127")
         if bias is not None:
             bias = as_floats("bias", bias).copy()
             if bias.shape != (weights.outputs,):

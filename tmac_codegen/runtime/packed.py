@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from . import reals
 from .abi import HEADER, HEADER_BYTES, PACKED_MAGIC, PACKED_VERSION
-from .layout import Field, Layout
+from .layout import CODEBOOK_BIAS, Field, Layout
 from .weights import QuantizedWeights
 
 
@@ -46,7 +46,8 @@ class Packed:
             format.group,
             zeros,
             real("offsets") if format.offsets else None,
-            order=self.order,
+            self._field("codebook")[0, : 1 << format.bits] - np.float32(CODEBOOK_BIAS) if format.codebook else None,
+            self.order,
             sub_scales=sub("sub_scales"),
             sub_offsets=sub("sub_offsets"),
             sub_bits=format.sub_bits,
@@ -63,7 +64,8 @@ class Packed:
         for piece in layout.pieces_of(field):
             records = 1 if piece.per == "block" else -(-self.inputs // layout.inputs)
             starts = layout.offset(piece) + np.arange(records)[:, None] * layout.record_bytes
-            places = layout.places(piece, "row")[:, None, None] + layout.places(piece, "item")[: layout.inputs]
+            items = layout.places(piece, "item")[: layout.inputs if field == "codes" else None]
+            places = np.resize(layout.places(piece, "row"), layout.rows)[:, None, None] + items
             for bit, place in enumerate(layout.places(piece, "bit"), piece.first_bit):
                 byte, shift = np.divmod(places + place, 8)
                 bits: Any = blocks.take(starts + byte, 1) >> shift.astype(np.uint8) & 1  # block, row, record, item

@@ -5,14 +5,15 @@
 #include "tmac.h"
 
 enum { ALIGNMENT = 64, HEADER_BYTES = 64, MAX_ROWS = 64, MAX_SPAN = 256, MAX_WIDTH = 1 << 24 };
-enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS };
+enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS, CODEBOOK };
+enum { CODEBOOK_BIAS = 128 };
 enum { FLOAT16, BFLOAT16, FLOAT32 };
 enum { CONSTANT, INTEGER, REAL };
 
-/* A bit lies row_at[row] + item_at[item / run] + bit_at[bit] bits past `offset`. With a run of 4, a nibble holds
- * one bit of four codes; with a run of 1, an item's bits lie together. */
+/* A bit lies row_at[row] + item_at[item] + bit_at[bit] bits past `offset`. For codes, item_at counts in fours:
+ * with `planes`, a nibble holds one bit of the four; without, they lie at one place in four neighbouring bytes. */
 typedef struct {
-  int field, per_block, offset, first_bit, bits, run;
+  int field, per_block, offset, first_bit, bits, planes;
   const int32_t *row_at, *item_at, *bit_at;
 } piece;
 

@@ -21,6 +21,13 @@ static void unpack(const uint8_t *raw, int bytes, int bits, int run, uint8_t *co
             for (int i = 0; i < run; i++) *codes++ = (uint8_t)(raw[start + i] >> shift & ((1 << bits) - 1));
 }
 
+/* Unpacks as above, into the bits of `codes` from `first_bit` up. */
+static void add_top_bits(const uint8_t *raw, int bytes, int bits, int run, int first_bit, uint8_t *codes) {
+    uint8_t top[256];
+    unpack(raw, bytes, bits, run, top);
+    for (int i = 0; i < bytes * 8 / bits; i++) codes[i] |= (uint8_t)(top[i] << first_bit);
+}
+
 /* A byte is a fraction of 256, and its trits are that fraction's digits in base 3. */
 static void unpack_trits(const uint8_t *raw, int run, int digits, uint8_t *codes) {
     for (int i = 0; i < run; i++) {
@@ -79,8 +86,7 @@ static void decode_q3_k(const uint8_t *raw, tmac_gguf_block *block) {
     block->scale = half_at(raw + 108);
     block->offset = 0;
     unpack(raw + 32, 64, 2, 32, block->codes);
-    for (int bit = 0; bit < 8; bit++)
-        for (int i = 0; i < 32; i++) block->codes[bit * 32 + i] |= (uint8_t)((raw[i] >> bit & 1) << 2);
+    add_top_bits(raw, 32, 1, 32, 2, block->codes);
     unpack(raw + 96, 8, 4, 8, low);
     unpack(raw + 104, 4, 2, 4, top);
     for (int group = 0; group < 16; group++) block->sub_scales[group] = (int8_t)((low[group] | top[group] << 4) - 32);
@@ -100,13 +106,12 @@ static void decode_q4_1(const uint8_t *raw, tmac_gguf_block *block) {
     unpack(raw + 4, 16, 4, 16, block->codes);
 }
 
-/* d 2, dmin 2, sub-scales 4, sub-offsets 4, shared 4, codes 128.
+/* d 2, dmin 2, sub-scales 4, sub-offsets 4, shared 4.
  * Groups 0-3 have the low six bits of the sub-scale and sub-offset bytes. Groups 4-7 have a nibble of a shared
  * byte, under the two bits left over. */
-static void decode_q4_k(const uint8_t *raw, tmac_gguf_block *block) {
+static void decode_levels(const uint8_t *raw, tmac_gguf_block *block) {
     block->scale = half_at(raw);
     block->offset = half_at(raw + 2) ^ HALF_SIGN;
-    unpack(raw + 16, 128, 4, 32, block->codes);
     for (int i = 0; i < 4; i++) {
         int scale = raw[4 + i], offset = raw[8 + i], shared = raw[12 + i];
         block->sub_scales[i] = (int8_t)(scale & 63);
@@ -116,16 +121,89 @@ static void decode_q4_k(const uint8_t *raw, tmac_gguf_block *block) {
     }
 }
 
+/* levels 16, codes 128 */
+static void decode_q4_k(const uint8_t *raw, tmac_gguf_block *block) {
+    decode_levels(raw, block);
+    unpack(raw + 16, 128, 4, 32, block->codes);
+}
+
+/* d 2, codes' top bits 4, their low nibbles 16 */
+static void decode_q5_0(const uint8_t *raw, tmac_gguf_block *block) {
+    block->scale = half_at(raw);
+    block->offset = 0;
+    unpack(raw + 6, 16, 4, 16, block->codes);
+    add_top_bits(raw + 2, 4, 1, 1, 4, block->codes);
+}
+
+/* d 2, offset 2, codes' top bits 4, their low nibbles 16 */
+static void decode_q5_1(const uint8_t *raw, tmac_gguf_block *block) {
+    decode_q5_0(raw + 2, block);
+    block->scale = half_at(raw);
+    block->offset = half_at(raw + 2);
+}
+
+/* levels 16, codes' top bits 32, their low nibbles 128 */
+static void decode_q5_k(const uint8_t *raw, tmac_gguf_block *block) {
+    decode_levels(raw, block);
+    unpack(raw + 48, 128, 4, 32, block->codes);
+    add_top_bits(raw + 16, 32, 1, 32, 4, block->codes);
+}
+
+/* codes' low nibbles 128, their top bits 64, sub-scales 16, d 2 */
+static void decode_q6_k(const uint8_t *raw, tmac_gguf_block *block) {
+    block->scale = half_at(raw + 208);
+    block->offset = 0;
+    unpack(raw, 128, 4, 64, block->codes);
+    add_top_bits(raw + 128, 64, 2, 32, 4, block->codes);
+    for (int group = 0; group < 16; group++) block->sub_scales[group] = (int8_t)raw[192 + group];
+}
+
+/* d 2, signed codes 32 */
+static void decode_q8_0(const uint8_t *raw, tmac_gguf_block *block) {
+    block->scale = half_at(raw);
+    block->offset = 0;
+    for (int i = 0; i < 32; i++) block->codes[i] = raw[2 + i] ^ 128;
+}
+
+/* d 2, sub-scales' top bits 2, their low nibbles 4, codes 128 */
+static void decode_iq4_xs(const uint8_t *raw, tmac_gguf_block *block) {
+    uint8_t subs[8];
+    block->scale = half_at(raw);
+    block->offset = 0;
+    unpack(raw + 8, 128, 4, 16, block->codes);
+    unpack(raw + 4, 4, 4, 1, subs);
+    add_top_bits(raw + 2, 2, 2, 1, 4, subs);
+    for (int group = 0; group < 8; group++) block->sub_scales[group] = (int8_t)(subs[group] - 32);
+}
+
+/* exponent 1, codes 16. The scale is 2^(exponent - 128) in bfloat16, where the two least are subnormal. */
+static void decode_mxfp4(const uint8_t *raw, tmac_gguf_block *block) {
+    block->scale = (uint16_t)(raw[0] < 2 ? 0x20 << raw[0] : (raw[0] - 1) << 7);
+    block->offset = 0;
+    unpack(raw + 1, 16, 4, 16, block->codes);
+}
+
+static const float IQ4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const float DOUBLED_FP4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
 static const tmac_gguf_type TYPES[] = {
-    {2, "w4g32", 32, 18, 8, decode_q4_0},
-    {3, "w4g32o", 32, 20, 0, decode_q4_1},
-    {10, "w2g16o-k256u4", 256, 84, 0, decode_q2_k},
-    {11, "w3g16-k256s6", 256, 110, 4, decode_q3_k},
-    {12, "w4g32o-k256u6", 256, 144, 0, decode_q4_k},
-    {34, "w2g256", 256, 54, 1, decode_tq1_0},
-    {35, "w2g256", 256, 66, 1, decode_tq2_0},
-    {41, "w1g128", 128, 18, 0.5f, decode_q1_0},
-    {42, "w2g64", 64, 18, 1, decode_q2_0},
+    {2, "w4g32", 32, 18, 8, decode_q4_0, NULL},
+    {3, "w4g32o", 32, 20, 0, decode_q4_1, NULL},
+    {6, "w5g32", 32, 22, 16, decode_q5_0, NULL},
+    {7, "w5g32o", 32, 24, 0, decode_q5_1, NULL},
+    {8, "w8g32", 32, 34, 128, decode_q8_0, NULL},
+    {10, "w2g16o-k256u4", 256, 84, 0, decode_q2_k, NULL},
+    {11, "w3g16-k256s6", 256, 110, 4, decode_q3_k, NULL},
+    {12, "w4g32o-k256u6", 256, 144, 0, decode_q4_k, NULL},
+    {13, "w5g32o-k256u6", 256, 176, 0, decode_q5_k, NULL},
+    {14, "w6g16-k256s8", 256, 210, 32, decode_q6_k, NULL},
+    {20, "w4g32c", 32, 18, 0, decode_q4_0, IQ4},
+    {23, "w4g32c-k256s6", 256, 136, 0, decode_iq4_xs, IQ4},
+    {34, "w2g256", 256, 54, 1, decode_tq1_0, NULL},
+    {35, "w2g256", 256, 66, 1, decode_tq2_0, NULL},
+    {39, "w4g32c-bf16", 32, 17, 0, decode_mxfp4, DOUBLED_FP4},
+    {41, "w1g128", 128, 18, 0.5f, decode_q1_0, NULL},
+    {42, "w2g64", 64, 18, 1, decode_q2_0, NULL},
 };
 
 const tmac_gguf_type *tmac_gguf_find(int id) {

@@ -9,7 +9,7 @@
  * that its format has. */
 typedef struct {
     uint8_t codes[256];
-    uint16_t scale, offset; /* fp16 bits */
+    uint16_t scale, offset; /* the bits of the format's 16-bit reals */
     int8_t sub_scales[16], sub_offsets[16];
 } tmac_gguf_block;
 
@@ -19,6 +19,7 @@ typedef struct {
     int inputs, bytes;  /* of a block */
     float zero;
     void (*decode)(const uint8_t *raw, tmac_gguf_block *block); /* `raw` may have any alignment */
+    const float *codebook;
 } tmac_gguf_type;
 
 /* NULL if the type is unknown. */

@@ -49,9 +49,10 @@ typedef struct {
   const uint8_t *codes, *subs[2];
   int count; /* of codes, where the record is short */
   float scale, zero, offset;
+  const float *codebook;
 } strip;
 
-static int put_planes(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
+static int put_codes(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
   uint32_t seen = 0;
   for (int first = 0; first < s->count; first += 4) {
     uint32_t four = 0;
@@ -61,7 +62,9 @@ static int put_planes(const layout *l, const piece *p, const strip *s, uint8_t *
       for (int i = first; i < s->count; i++) four |= (uint32_t)s->codes[i] << 8 * (i - first);
     seen |= four;
     const int32_t place = p->row_at[row] + p->item_at[first / 4];
-    for (int bit = 0; bit < p->bits; bit++) {
+    if (!p->planes)
+      *(loose_u32 *)(out + (place >> 3)) |= (four >> p->first_bit & 0x01010101u * ((1 << p->bits) - 1)) << (place & 7);
+    for (int bit = 0; p->planes && bit < p->bits; bit++) {
       /* The product gathers the low bit of each byte in the top nibble. */
       const uint32_t nibble = (four >> (p->first_bit + bit) & 0x01010101) * 0x10204080 >> 28;
       const int32_t at = place + p->bit_at[bit];
@@ -71,23 +74,27 @@ static int put_planes(const layout *l, const piece *p, const strip *s, uint8_t *
   return seen & 0x01010101u * (0xff << l->bits & 0xff) ? TMAC_ERROR_VALUE : TMAC_OK;
 }
 
+/* Which of `count` whole numbers from `lowest` the value is, or -1. */
+static int whole(float value, int lowest, int count) {
+  return value >= (float)lowest && value < (float)(lowest + count) && value == (float)(int)value ? (int)value - lowest : -1;
+}
+
 /* An item's bits as the layout stores them, or -1 if it can't. */
 static int64_t stored(const layout *l, int field, const strip *s, int item) {
-  if (field == CODES) return s->codes[item] >> l->bits ? -1 : s->codes[item];
   if (field == SUB_SCALES || field == SUB_OFFSETS) {
     const uint8_t *subs = s->subs[field == SUB_OFFSETS];
     const int value = (!subs ? 0 : l->sub_lowest ? (int8_t)subs[item] : subs[item]) - l->sub_lowest;
     return value < 0 || value >> l->sub_bits ? -1 : value;
   }
+  if (field == CODEBOOK) return s->codebook ? whole(s->codebook[item], -CODEBOOK_BIAS, 256) : -1;
   const float value = field == SCALES ? s->scale : field == ZEROS ? s->zero : s->offset;
-  if (field == ZEROS && l->zeros == INTEGER)
-    return value >= 0 && value < (float)(1 << l->bits) && value == (float)(int)value ? (int)value : -1;
+  if (field == ZEROS && l->zeros == INTEGER) return whole(value, 0, 1 << l->bits);
   const uint32_t bits = to_real(l->real, value);
   return value - value == 0 && from_real(l->real, bits) == value ? (int64_t)bits : -1;
 }
 
 static int put_values(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
-  const int items = p->field == CODES ? s->count : p->field >= SUB_SCALES ? (int)ceil_div(s->count, l->group) : 1;
+  const int items = p->field == CODEBOOK ? 1 << l->bits : p->field >= SUB_SCALES ? (int)ceil_div(s->count, l->group) : 1;
   for (int item = 0; item < items; item++) {
     const int64_t value = stored(l, p->field, s, item);
     if (value < 0) return TMAC_ERROR_VALUE;
@@ -117,8 +124,9 @@ static int pack(const tmac_layer *layer, strip_reader *read, void *context, floa
       read(context, layer, output, record, &s);
       if ((l->zeros == CONSTANT && s.zero != zero) || (!l->offsets && s.offset != 0)) return TMAC_ERROR_VALUE;
       for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
-        uint8_t *out = block + p->offset + (p->per_block ? 0 : record * l->record_bytes);
-        if ((error = (p->run == 4 ? put_planes : put_values)(l, p, &s, out, row))) return error;
+        if (p->per_block && record) continue;
+        uint8_t *out = block + p->offset + record * l->record_bytes;
+        if ((error = (p->field == CODES ? put_codes : put_values)(l, p, &s, out, row))) return error;
       }
     }
   }
@@ -134,7 +142,7 @@ static void read_arrays(void *context, const tmac_layer *layer, int64_t output, 
   const layout *l = layout_of(layer);
   const int64_t at = l->group ? output * records_of(layer) + record : output;
   s->codes = source->codes + output * layer->inputs + record * l->inputs;
-  s->scale = source->scales[at];
+  s->scale = source->scales[at], s->codebook = source->codebook;
   s->zero = source->zeros ? source->zeros[at] : source->zero;
   s->offset = source->offsets ? source->offsets[at] : 0;
   if (l->super_group) {
@@ -163,7 +171,8 @@ static void read_gguf(void *context, const tmac_layer *layer, int64_t output, in
   const tmac_gguf_block *b = &source->decoded;
   source->type->decode(source->blocks + (output * records_of(layer) + record) * source->type->bytes, &source->decoded);
   s->codes = b->codes, s->subs[0] = (const uint8_t *)b->sub_scales, s->subs[1] = (const uint8_t *)b->sub_offsets;
-  s->scale = from_half(b->scale), s->zero = source->type->zero;
+  s->scale = from_real(layout_of(layer)->real, b->scale), s->zero = source->type->zero;
+  s->codebook = source->type->codebook;
   s->offset = layout_of(layer)->offsets ? from_half(b->offset) : 0;
 }
 

@@ -64,7 +64,7 @@ typedef struct tmac_source {
   const float *offsets;    /* as scales, or NULL for none */
   const void *sub_scales;  /* two-level formats: [outputs][groups] of int8_t or uint8_t, as the format says */
   const void *sub_offsets; /* likewise */
-  const float *codebook;   /* codebook formats: [2^bits] values that stand in for the codes */
+  const float *codebook;   /* codebook formats: [2^bits] whole numbers from -128 to 127, to stand in for the codes */
 } tmac_source;
 
 /* Packing never rounds. A quantiser of your own passes its scales and offsets through this first. */

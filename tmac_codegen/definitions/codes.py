@@ -1,0 +1,51 @@
+"""The `codes16` layout: plain codes of 16 outputs, for byte dot products.
+
+A shift and a mask turn a vector of a piece into 8 rows by a *quad* of 4 inputs, a byte for each code:
+
+    byte          0    1    2    3    4         31
+    vector     | i0 | i1 | i2 | i3 | i0 | ... | i3 |
+    row           0                   1     7
+
+The other fields of each byte hold the step's other quads, and for 1-bit pieces the other 8 rows too.
+Codes of 3, 5, 6 or 7 bits are cut into pieces of 4, 2 and 1. With two-level scales, a span is one group.
+
+    block      | codebook | record | record | ...
+    record     | scales | zeros | offsets | span | span | ...
+    span       | sub-scales | sub-offsets | step | step | ...      a step is 16 inputs
+"""
+
+from ..runtime.errors import TmacError
+from ..runtime.formats import Format
+from ..runtime.layout import Layout, Piece, digits
+from .fields import LONGEST_SPAN, best_span, per_row, powers_of_two, scales_and_zeros, stored_sub_bits
+
+ROWS = 16
+STEP = 16
+
+_CODES = {
+    8: "item/4:4 row/1:16 item/1:4 bit/1:8",
+    4: "item/8:2 row/1:16 item/1:4 item/4:2 bit/1:4",
+    2: "row/1:16 item/1:4 item/4:4 bit/1:2",
+    1: "row/1:8 item/1:4 row/8:2 item/4:4 bit/1:1",
+}
+
+
+def codes16(format: Format) -> Layout:
+    if format.codebook and format.bits > 4:
+        raise TmacError(f"{format} has no kernel: a codebook has at most 16 entries")
+    pieces = [Piece("codebook", "block", digits("item/1:16 bit/1:8"))] * format.codebook
+    pieces += scales_and_zeros(format, ROWS)
+    if format.super_group:
+        if format.group % STEP or format.group > LONGEST_SPAN or format.zeros != "constant" or format.bits == 1:
+            raise TmacError(
+                f"{format} has no kernel: two-level scales need at least 2 bits, a constant zero point, "
+                f"and groups of a multiple of {STEP} up to {LONGEST_SPAN}"
+            )
+        inputs, span = format.super_group, format.group
+        pieces += per_row("sub_scales", "span", ROWS, stored_sub_bits(format))
+        pieces += per_row("sub_offsets", "span", ROWS, stored_sub_bits(format) * format.offsets)
+    else:
+        inputs = format.group or LONGEST_SPAN
+        span = best_span(inputs, STEP, LONGEST_SPAN)
+    pieces += [Piece("codes", "step", digits(_CODES[bits]), first) for first, bits in powers_of_two(format.bits)]
+    return Layout("codes16", format, ROWS, inputs, span, STEP, tuple(pieces))
