@@ -23,7 +23,13 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
 def library_for(workload: Workload) -> Library:
     logs = [(str(path), path.stat()) for path in records.user_logs() + records.shipped_logs()]
     state = tuple((path, status.st_mtime_ns, status.st_size) for path, status in logs)
-    return _library(workload, state, registry.installed_digest())
+    return _library(workload, state, _schedules_digest())
+
+
+@functools.cache
+def _schedules_digest() -> str:
+    """Read once, as the schedules are: after an edit, this process would store their old code under the new digest."""
+    return registry.installed_digest()
 
 
 @functools.lru_cache(256)

@@ -1,6 +1,5 @@
 """Tuning records: an append-only log with one JSON object on each line, in a folder for each CPU."""
 
-import codecs
 import dataclasses
 import importlib.resources
 import json
@@ -76,11 +75,16 @@ def log_path(cpu: str) -> Path:
 
 
 def user_logs() -> list[Path]:
-    return sorted(records_folder().glob("*/*.jsonl"))
+    return _logs(records_folder())
 
 
 def shipped_logs() -> list[Path]:
-    return sorted(Path(str(importlib.resources.files("tmac_tuned_configs"))).glob("*/*.jsonl"))
+    return _logs(Path(str(importlib.resources.files("tmac_tuned_configs"))))
+
+
+def _logs(folder: Path) -> list[Path]:
+    """Hidden files are no logs: macOS and editors leave them beside the real ones."""
+    return sorted(folder.glob("*/[!.]*.jsonl"))
 
 
 def read_log(path: Path) -> Iterator[Record]:
@@ -88,9 +92,9 @@ def read_log(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                data = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+                data = json.loads(line.rstrip(b"\r\n\0").decode("utf-8-sig"))
             except ValueError:
-                if line.strip(b" \t\r\n\0").removeprefix(codecs.BOM_UTF8)[:1] in (b"{", b""):
+                if _is_torn(line):
                     continue
                 raise TmacError(f"{path}, line {number}, is not a line of UTF-8 JSON: mend or delete it") from None
             try:
@@ -100,6 +104,16 @@ def read_log(path: Path) -> Iterator[Record]:
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise TmacError(f"{path}, line {number}, is not a tuning record ({cause}): mend or delete it") from None
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether it is only the start of a record. A whole one with something after it would be lost in silence."""
+    text = line.decode("utf-8-sig", "replace").strip(" \t\r\n\0")
+    try:
+        json.JSONDecoder().raw_decode(text)
+    except ValueError:
+        return text[:1] in ("{", "")
+    return False
 
 
 def append(path: Path, record: Record) -> None:

@@ -32,15 +32,16 @@ class TmacLinear(torch.nn.Module):  # type: ignore[misc]
 
 
 def swap_linear_layers(
-    model: Any, weights: str | Format | Mapping[str, QuantizedWeights], skip: Collection[str] = ()
+    model: Any, weights: str | Format | Mapping[str, QuantizedWeights], skip: str | Collection[str] = ()
 ) -> list[str]:
     """Replaces a model's linear layers in place, biases kept, and returns their names.
 
     `weights` is a format to quantise the model's own weights to, or a mapping such as `read_model` returns, in
-    which the module `M` is `M.weight`; modules that it lacks stay as they are. So do those named in `skip`.
-    If any layer can't be built, the model is left unchanged.
+    which the module `M` is `M.weight`; modules that it lacks stay as they are. So do those named in `skip`,
+    and all inside them. If any layer can't be built, the model is left unchanged.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
+    skip = [skip] if isinstance(skip, str) else skip
     if unknown := [name for name in skip if name not in modules]:
         raise TmacError(f"the model has no module {unknown[0]!r} to skip")
     aliases: dict[int, list[str]] = {}  # a tied head is stored under its embedding's name
@@ -49,7 +50,8 @@ def swap_linear_layers(
 
     swaps = {}
     for name, module in modules.items():
-        if not name or name in skip or (dense := _dense_weights(module)) is None:
+        skipped = any(f"{name}.".startswith(f"{outer}.") for outer in skip)
+        if not name or skipped or (dense := _dense_weights(module)) is None:
             continue
         if isinstance(weights, str | Format):
             quantized = quantize(dense.detach().float().cpu().numpy(), weights)

@@ -29,7 +29,8 @@ class Winner:
 def winners(target: Target, tuned_for: str | None, any_cpu: bool) -> list[Winner]:
     """One CPU's winners, the user's before the shipped, and the latest first.
 
-    The CPU is `tuned_for`, or else this one. With `any_cpu`, the only CPU tuned for the target stands in for it.
+    The CPU is `tuned_for`, or else this one. With `any_cpu`, the only CPU that the user tuned for the target stands in
+    for it or, if there is none, the only shipped one.
     """
     found = [
         Winner(record, shipped)
@@ -43,7 +44,8 @@ def winners(target: Target, tuned_for: str | None, any_cpu: bool) -> list[Winner
     if tuned_for is not None and tuned_for not in cpus:
         known = f"there are for {', '.join(cpus)}" if cpus else "run `tmac tune` on it"
         raise TmacError(f"there are no {target.name} results for the CPU {tuned_for!r}: {known}")
-    chosen = tuned_for or (cpus[0] if any_cpu and len(cpus) == 1 else cpu.name())
+    likely = sorted({winner.record.cpu for winner in found if not winner.shipped}) or cpus
+    chosen = tuned_for or (likely[0] if any_cpu and len(likely) == 1 else cpu.name())
     return [winner for winner in found if winner.record.cpu == chosen]
 
 

@@ -56,8 +56,9 @@ def export(
     files = link(entries, name)
     if found.runs_here:
         verify(files)
-    with folder.staging(Path(output), name) as draft:
-        folder.write(draft, files | folder.companions(name))
+    files |= folder.companions(name)
+    with folder.staging(Path(output), name, [*files, *[model_weights.NAME] * weights]) as draft:
+        folder.write(draft, files)
         if weights:
             ((model, names),) = selection.models
             total = sum(model.layers[name].nbytes for name in names)

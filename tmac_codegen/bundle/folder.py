@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from .. import runtime
 from ..home import cache_folders, digest
-from ..runtime import manifest
+from ..runtime import manifest, store
 from ..runtime.errors import TmacError
 from .sources import c_source
 
@@ -54,10 +54,11 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def staging(folder: Path, name: str) -> Iterator[Path]:
+def staging(folder: Path, name: str, files: Iterable[str]) -> Iterator[Path]:
     """A draft of the folder. If the block succeeds, its files replace an earlier export's, and no others."""
     if folder.exists() and not folder.is_dir():
         raise TmacError(f"{folder} is a file: name a folder for the bundle")
+    _refuse_to_overwrite(folder, name, [folder / file for file in files])  # before the work, as well as after it
     folder.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
     try:
@@ -74,6 +75,9 @@ def staging(folder: Path, name: str) -> Iterator[Path]:
             except KeyboardInterrupt:  # half of each export would be no bundle at all
                 _move(moves)
                 raise
+    except OSError as error:
+        error.filename = error.filename or str(folder)  # a failed write names no file
+        raise
     finally:
         shutil.rmtree(draft)
 
@@ -86,10 +90,14 @@ def _move(moves: Mapping[Path, Path]) -> None:
 
 
 def _refuse_to_overwrite(folder: Path, name: str, paths: list[Path]) -> None:
-    """Files of these names are ours if a manifest of this name is beside them, even a damaged one."""
+    """Files of these names are ours if this name's manifest or runtime is beside them: either may be damaged or gone.
+
+    Weights must say so themselves, since not every export writes them, and models' own files have the same name.
+    """
     path = folder / manifest.NAME
     text = "".join(path.read_text(errors="replace").split()) if path.is_file() else ""
-    if '"generator":"tmac-codegen' in text and f'"name":{json.dumps(name)}' in text:
-        return
-    if taken := [path for path in paths if path.exists()]:
-        raise TmacError(f"{taken[0]} is not from an export named {name!r}: move it, or export to another folder")
+    exported = '"generator":"tmac-codegen' in text and f'"name":{json.dumps(name)}' in text
+    exported |= (folder / f"{name}_runtime" / Path(manifest.__file__).name).is_file()
+    for path in filter(Path.exists, paths):
+        if path.is_dir() or not (store.is_ours(path) if path.suffix == ".safetensors" else exported):
+            raise TmacError(f"{path} is not from an export named {name!r}: move it, or export to another folder")

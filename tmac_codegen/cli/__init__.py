@@ -1,5 +1,7 @@
 """The `tmac` command. It parses and prints; each command imports what it needs only when it runs."""
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,9 +12,13 @@ from .parser import parser
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path is printed as the bytes that it was given as
     try:
         getattr(commands, options.command)(options)
+        sys.stdout.flush()
     except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
         return 141
     except (TmacError, OSError, MemoryError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error

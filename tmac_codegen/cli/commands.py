@@ -55,7 +55,7 @@ def tune(options: Namespace) -> None:
                 print(f"{now.problem}: {left}", file=sys.stderr)
                 last_line = time.monotonic()
 
-        best, *_ = tuning.tune(
+        winners = tuning.tune(
             selection,
             options.target,
             minutes=options.minutes,
@@ -64,6 +64,9 @@ def tune(options: Namespace) -> None:
             schedule=options.schedule,
             progress=show,
         )
+    best, wanted = winners[0], len(selection.layers) * len(options.batch) * len(options.threads or [None])
+    if len(winners) < wanted:
+        print(f"The time ran out after {len(winners)} of {wanted} searches. The same command goes on with the rest.")
     print(f"The trials are in {log_path(best.cpu)}")
     if options.output:
         printing.exported(

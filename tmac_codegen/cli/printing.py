@@ -1,5 +1,6 @@
 """How results look."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -27,7 +28,10 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 def bar() -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[note]}")
     console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    # Results are drawn above the bar only if they are bound for the terminal too, and not for a file or a pipe.
+    return Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
+    )
 
 
 def standing(best: "Record | None") -> str:

@@ -78,6 +78,13 @@ def writing(path: PathLike, names: Sequence[str], layouts: Iterable[Layout]) -> 
         file.write(room.to_bytes(8, "little") + index.ljust(room))
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `writing` began this file, whatever has become of the rest."""
+    opening = b'{"__metadata__": {"tmac": '
+    with path.open("rb") as file:
+        return file.read(8 + len(opening))[8:] == opening
+
+
 class Stored(Mapping[str, Packed]):
     """A mapped file. Each layer's checksum is verified as it is taken."""
 

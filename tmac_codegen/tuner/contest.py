@@ -81,9 +81,7 @@ class Contest:
         try:
             device.time(problem, [trusted], 1)
         except tuple(_FAILURES) as error:
-            raise TmacError(
-                f"the heuristic of {schedule.name} fails on {problem}: {_FAILURES[type(error)]}, {error}"
-            ) from None
+            raise self._heuristic_failure(error) from None
 
     @property
     def finished(self) -> bool:
@@ -125,20 +123,35 @@ class Contest:
         built = {
             knobs: files for knobs, files in zip(field, self._build(field), strict=True) if not isinstance(files, str)
         }
-        try:
-            seconds = self._retime(built)
-        except tuple(_FAILURES):  # one of them fails only now and then, or no longer works
-            for knobs, files in list(built.items())[1:]:
-                if not (record := self._trial(knobs, files)).ratio:
-                    self._log.add(record)
-                    del built[knobs]
-            seconds = self._retime(built)
-        holders, challenger = [knobs for knobs in holders if knobs in built], min(seconds, key=seconds.__getitem__)
+        while True:
+            try:
+                return self._decide(built, [knobs for knobs in holders if knobs in built])
+            except tuple(_FAILURES) as error:  # one of them fails only now and then, or no longer works
+                if len(built) == 1:
+                    raise self._heuristic_failure(error) from None
+                built = self._without_failures(built)
+
+    def _decide(self, built: dict[Knobs, Files], holders: Sequence[Knobs]) -> Record:
+        seconds = self._retime(built)
+        challenger = min(seconds, key=seconds.__getitem__)
         if challenger != holders[-1]:
             seconds = self._retime({knobs: built[knobs] for knobs in (*holders, challenger)})
         winner = min(seconds, key=lambda knobs: seconds[knobs] * (1 if knobs == holders[-1] else 1 + _MARGIN))
         record = self._record(winner, "best", seconds=seconds[winner], heuristic_seconds=seconds[self._heuristic])
         return self._log.add(record)
+
+    def _without_failures(self, built: dict[Knobs, Files]) -> dict[Knobs, Files]:
+        """Tries each alone. If none fails again, any might be the one, so all the challengers go or, when
+        there are none left, the knobs in use."""
+        rivals = [knobs for knobs in built if knobs != self._heuristic]
+        trials = (self._trial(knobs, built[knobs]) for knobs in rivals)
+        failed = [self._log.add(record).knobs for record in trials if not record.ratio]
+        suspects = failed or [knobs for knobs in rivals if knobs != self._in_use] or rivals
+        return {knobs: files for knobs, files in built.items() if knobs not in suspects}
+
+    def _heuristic_failure(self, error: Exception) -> TmacError:
+        cause = f"{_FAILURES[type(error)]}, {error}"
+        return TmacError(f"the heuristic of {self._schedule.name} fails on {self._problem}: {cause}")
 
     def _retime(self, built: dict[Knobs, Files]) -> dict[Knobs, float]:
         seconds = steady(self._device.time(self._problem, list(built.values()), _FINAL_ROUNDS))

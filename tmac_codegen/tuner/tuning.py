@@ -37,25 +37,31 @@ def tune(
     target: str = "host",
     *,
     minutes: float | None = None,
-    batches: Sequence[int] = (1,),
-    threads: Sequence[int] | None = None,
+    batches: int | Sequence[int] = 1,
+    threads: int | Sequence[int] | None = None,
     schedule: Schedule | str | None = None,
     progress: Callable[[Progress], object] = lambda progress: None,
 ) -> list[Record]:
-    """Tunes on this machine, logs every trial, and returns the winners, which `export` and `linear` then use."""
+    """Tunes on this machine, logs every trial, and returns the winners, which `export` and `linear` then use.
+
+    Layers that the time doesn't reach have no winner. They borrow their neighbours', and a rerun starts with them.
+    """
     found = find_target(target)
     if not found.runs_here:
         raise TmacError(f"this CPU can't run {found.name} kernels, so it can't tune them")
     selection = workloads if isinstance(workloads, Selection) else select(workloads, [found])
-    shares = _shares(selection, batches, threads or [default_threads()])
+    shares = _shares(selection, _listed(batches), [default_threads()] if threads is None else _listed(threads))
     if minutes is not None and not 0 < minutes < math.inf:
         raise TmacError(f"minutes must be more than 0, not {minutes}")
     budget = 60 * minutes if minutes else min(_SECONDS_A_PROBLEM * len(shares), _LONGEST_BY_DEFAULT)
-    end, winners = time.monotonic() + budget, []
+    end, winners = time.monotonic() + budget, list[Record]()
 
     with Builders() as builders, LocalDevice(found) as device:
         log = Log(device.cpu, found)
-        for problem in list(shares):
+        tuned = {record.problem for record in log.records if record.status == "best"}
+        for problem in sorted(shares, key=lambda problem: problem in tuned):
+            if winners and time.monotonic() >= end:
+                break
             # Shares are of the time that is left, so one problem's overrun is spread over the rest.
             deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
             del shares[problem]
@@ -70,11 +76,15 @@ def tune(
     return winners
 
 
+def _listed(counts: int | Sequence[int]) -> Sequence[int]:
+    return [counts] if isinstance(counts, int) else counts
+
+
 def _shares(selection: Selection, batches: Sequence[int], threads: Sequence[int]) -> dict[Problem, float]:
     """Each layer's share of the run time. The largest go first, and the others start from what they teach."""
     if not batches or min(batches) < 1:
         raise TmacError(f"batches must each be at least 1, not {list(batches)}")
-    if min(threads) < 1 or max(threads) > cpu.usable_cores():
+    if not threads or min(threads) < 1 or max(threads) > cpu.usable_cores():
         raise TmacError(f"threads must be from 1 to this process's {cpu.usable_cores()} cores, not {list(threads)}")
     layers = sorted(selection.layers.items(), key=lambda layer: -layer[0].nbytes * layer[1])
     for workload, _ in layers:
