@@ -12,10 +12,11 @@ for tile, block, span:                       for tile, block, span, stream:
 
 from typing import ClassVar
 
+from tmac_codegen.compiler.expanding import expand, round_to_bytes
 from tmac_codegen.compiler.prefetching import prefetch
-from tmac_codegen.compiler.steps import largest_divisor, round_by_spans, sum_spans_in_registers, unroll, vectorize
+from tmac_codegen.compiler.steps import largest_divisor, sum_spans_in_registers, unroll, vectorize
 from tmac_codegen.definitions import dot
-from tmac_codegen.definitions.codes import codes16
+from tmac_codegen.definitions.codes16 import codes16
 from tmac_codegen.definitions.definition import Definition, Expr
 from tmac_codegen.instructions import avx2
 from tmac_codegen.knobs import Knobs, Problem
@@ -38,17 +39,17 @@ class Avx2Dot(Schedule):
         "panel": (8, 16, 32, 96, 8192),
     }
 
-    def preference(self, format: Format) -> int:
-        return 3 if format.bits >= 4 else 1
+    def preference(self, format: Format, batch: int) -> int:
+        return 50 if format.bits >= 4 else 10
 
     def layout(self, format: Format) -> Layout:
         return codes16(format)
 
     def define_precompute(self, layout: Layout) -> Definition:
-        return dot.precompute(layout)
+        return dot.precompute(layout, paired=True)
 
     def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
-        return dot.accumulate(layout, knobs["streams"], knobs["tokens"])
+        return dot.accumulate(layout, knobs["streams"], knobs["tokens"], paired=True)
 
     def span_bytes(self, layout: Layout) -> int:
         return dot.workspace(layout).span_bytes
@@ -66,9 +67,7 @@ class Avx2Dot(Schedule):
         return Knobs(streams=1, tokens=16, held=4, prefetch=512, unroll=4, panel=8)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
-        round_by_spans(sch, dot.activation_run(layout.format)[0], FLOATS)
-        sch.fuse(*sch.get_loops("bytes")[-2:])
-        vectorize(sch, "bytes", WORDS)
+        round_to_bytes(sch, layout, FLOATS, paired=True)
 
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
         length, shared = dot.quads_in_run(layout), knobs["tokens"] > knobs["held"]
@@ -84,37 +83,17 @@ class Avx2Dot(Schedule):
             sch.compute_at("pairs", run, preserve_unit_loops=True)
             *_, pair_token, _, pair_row, pair_half, quad = sch.get_loops("pairs")
             sch.reorder(quad, pair_token, pair_row, pair_half)
-            reads = _expand(sch, layout, scaling_stream if shared else quad)
+            reads = expand(sch, layout, scaling_stream if shared else quad, BYTES, avx2.LOOK_UP_CODEBOOK)
 
             clear = sch.decompose_reduction("pairs", quad)
             sch.fuse(*sch.get_loops(clear)[-2:])
             vectorize(sch, clear, WORDS, depth=2)
-            sch.tensorize(pair_row, avx2.MULTIPLY_PAIRS.registered)
+            sch.tensorize(pair_row, avx2.MULTIPLY_PAIRS)
             vectorize(sch, sch.decompose_reduction("dot", chunk), FLOATS, depth=3)
-            sch.tensorize(row, avx2.ADD_PAIRS.registered)
+            sch.tensorize(row, avx2.ADD_PAIRS)
             unroll(sch, run, held, quad, pair_token)
         loop, quads = (reads, 1) if shared else (quad, 1) if length >= 4 else (run, length)
         prefetch(sch, loop, layout, knobs["prefetch"], steps_a_turn=quads / 4)
-
-
-def _expand(sch: Expr, layout: Layout, under: Expr) -> Expr:
-    """Expands the codes that one turn of a loop needs. Returns the loop over quads that reads them."""
-    sch.compute_at("expanded", under, preserve_unit_loops=True)
-    stage = "expanded"
-    if layout.format.codebook:
-        *_, quad, row, _, _ = sch.get_loops(stage)
-        stage = "indices"
-        sch.compute_at(stage, quad, preserve_unit_loops=True)
-        clear = sch.decompose_reduction("expanded", row)
-        sch.fuse(*sch.get_loops(clear)[-2:])
-        vectorize(sch, clear, BYTES)
-        sch.tensorize(row, avx2.LOOK_UP_CODEBOOK.registered)
-    else:
-        *_, quad, _, _ = sch.get_loops(stage)
-    sch.fuse(*sch.get_loops(stage)[-2:])
-    vectorize(sch, stage, BYTES)
-    unroll(sch, quad)
-    return quad
 
 
 schedule = Avx2Dot()

@@ -32,7 +32,7 @@ FLOATS, WORDS = 8, 16  # in a vector
 
 class Avx2Lookup(Schedule):
     name = "avx2-lookup"
-    targets = ("avx2",)
+    targets = ("avx2", "avx-vnni", "avx512-vnni", "avx512", "amx")
     knobs: ClassVar = {
         "streams": (1, 2, 3, 4, 6, 8),
         "held": (1, 2, 3, 4),  # streams whose sums are in registers together
@@ -42,8 +42,8 @@ class Avx2Lookup(Schedule):
         "panel": (4, 8, 16, 48, 4096),
     }
 
-    def preference(self, format: Format) -> int:
-        return 2
+    def preference(self, format: Format, batch: int) -> int:
+        return 25
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
         # A block's sums take two of the sixteen registers for each token.
@@ -61,7 +61,7 @@ class Avx2Lookup(Schedule):
         round_by_spans(sch, tables.RUN, FLOATS, "low")
         reduce_with(sch, "low", portable.negative_total)
         *_, step, half, _ = sch.get_loops("tables")
-        sch.tensorize(half, avx2.TWO_TABLES.registered)
+        sch.tensorize(half, avx2.TWO_TABLES)
         unroll(sch, step)
 
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
@@ -75,7 +75,7 @@ class Avx2Lookup(Schedule):
 def _one_level(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_token: Expr) -> None:
     sch.compute_at("wide", scaling_token, preserve_unit_loops=True)
     sch.compute_at("found", span, preserve_unit_loops=True)
-    sch.tensorize(sch.get_loops("wide")[-1], avx2.WIDEN.registered)
+    sch.tensorize(sch.get_loops("wide")[-1], avx2.WIDEN)
     *_, stream, token, slot, step, half, entry = sch.get_loops("found")
     chunk, step = sch.split(step, [None, largest_divisor(layout.steps, knobs["unroll"])])
     turn, held = sch.split(stream, [None, knobs["held"]])
@@ -104,7 +104,7 @@ def _look_up(sch: Expr, layout: Layout, knobs: Knobs, first_sum: Expr, depth: in
     """`first_sum` is the outermost loop that `found` sums over. Clearing the sums takes `depth` loops."""
     *_, step, held, token, slot, _, _ = sch.get_loops("found")
     vectorize(sch, sch.decompose_reduction("found", first_sum), WORDS, depth)
-    sch.tensorize(slot, avx2.lookup(layout.format.bits).registered)
+    sch.tensorize(slot, avx2.lookup(layout.format.bits))
     unroll(sch, step, held, token)
     prefetch(sch, step, layout, knobs["prefetch"])
 
@@ -124,7 +124,7 @@ def _by_pairs(sch: Expr, stage: str, unpacked: str, under: Expr, streams: int) -
 def _weigh(sch: Expr, stage: str, instruction: Instruction) -> None:
     *_, pair, _, held, token, row, _ = sch.get_loops(stage)
     vectorize(sch, sch.decompose_reduction(stage, pair), FLOATS, depth=4)
-    sch.tensorize(row, instruction.registered)
+    sch.tensorize(row, instruction)
     unroll(sch, held, token)
 
 

@@ -10,7 +10,7 @@ from .runtime import cpu, manifest
 from .runtime.layer import Layer
 from .runtime.library import Library, require_quantized
 from .runtime.weights import QuantizedWeights
-from .targets import find_target
+from .targets import Target, find_target
 from .workloads import Workload
 
 
@@ -20,10 +20,10 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
     return library_for(Workload(weights.format, weights.outputs, weights.inputs)).pack(weights, bias)
 
 
-def library_for(workload: Workload) -> Library:
+def library_for(workload: Workload, target: str = "host", schedule: str | None = None) -> Library:
     logs = [(str(path), path.stat()) for path in records.user_logs() + records.shipped_logs()]
     state = tuple((path, status.st_mtime_ns, status.st_size) for path, status in logs)
-    return _library(workload, state, _schedules_digest())
+    return _library(workload, find_target(target), schedule, state, _schedules_digest())
 
 
 @functools.cache
@@ -33,17 +33,16 @@ def _schedules_digest() -> str:
 
 
 @functools.lru_cache(256)
-def _library(workload: Workload, *state: object) -> Library:
-    target = find_target("host")
-    text, _, binary = cached(lambda: _build(workload), workload, target.name, cpu.name(), state).partition(b"\0")
+def _library(workload: Workload, target: Target, schedule: str | None, *state: object) -> Library:
+    key = workload, target.name, schedule, cpu.name(), state
+    text, _, binary = cached(lambda: _build(workload, target, schedule), *key).partition(b"\0")
     return Library.in_memory({manifest.NAME: text, "libtmac.so": binary})
 
 
-def _build(workload: Workload) -> bytes:
+def _build(workload: Workload, target: Target, schedule: str | None) -> bytes:
     from .bundle import checking, choosing, linking
 
-    target = find_target("host")
-    entries = choosing.entries([workload], target, choosing.winners(target, None, any_cpu=False))
+    entries = choosing.entries([workload], target, choosing.winners([target])[0], schedule)
     files = linking.link(entries, "tmac", static=False)
     checking.verify(files)
     return files[manifest.NAME] + b"\0" + files["libtmac.so"]

@@ -27,6 +27,7 @@ class Record:
     cpu: str
     target: str
     problem: Problem
+    layout: str
     schedule: str
     source: str  # a hash of the schedule's source
     knobs: Knobs
@@ -60,7 +61,10 @@ class Record:
         if not (
             all(type(value) is int for value in (*counts, *data["knobs"].values()))
             and all(0 < value < 1e12 for value in (*counts, *times))
-            and all(isinstance(data[name], str) for name in ("cpu", "target", "schedule", "source", "status", "time"))
+            and all(
+                isinstance(data[name], str)
+                for name in ("cpu", "target", "layout", "schedule", "source", "status", "time")
+            )
         ):
             raise ValueError("a value has the wrong type or range")
         problem = Problem(Workload(Format.parse(data["format"]), *counts[:2]), *counts[2:])

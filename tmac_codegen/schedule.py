@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from .definitions import lookup, tables
 from .definitions.definition import Definition, Expr
-from .definitions.planes import planes32
+from .definitions.planes32 import planes32
 from .knobs import Knobs, Problem
+from .runtime.errors import TmacError
 from .runtime.formats import Format
 from .runtime.layout import Layout
 
@@ -33,8 +34,15 @@ class Schedule(ABC):
         """Raises TmacError for a format that the schedule doesn't serve. No knob may change the layout."""
         return planes32(format)
 
-    def preference(self, format: Format) -> int:
-        """A target's default for a format is the schedule that serves it with the highest preference."""
+    def reads(self, layout: Layout) -> bool:
+        """Whether it can take some batches of weights that were packed for another schedule."""
+        try:
+            return layout == self.layout(layout.format)
+        except TmacError:
+            return False
+
+    def preference(self, format: Format, batch: int) -> int:
+        """The highest at a batch of 1 gives a format its layout. Untuned, each batch goes to its highest reader."""
         return 0
 
     def define_precompute(self, layout: Layout) -> Definition:
@@ -49,7 +57,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def precompute(self, sch: Expr, layout: Layout) -> None:
-        """Transforms the precompute, through TVM's `s_tir.Schedule`."""
+        """Transforms the precompute, through `compiler.scheduling.Scheduler`."""
 
     @abstractmethod
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:

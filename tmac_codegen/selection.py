@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from .models import Model, Uncovered, read_model
 from .presets import PRESETS
-from .registry import schedule_for
+from .registry import lineup
 from .runtime.errors import TmacError
 from .runtime.files import PathLike
 from .runtime.formats import GGUF_TYPES, Format
@@ -45,7 +45,7 @@ def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selecti
             continue
         for workload in shapes:
             for target in targets:
-                schedule_for(target, workload.format)
+                lineup(target, workload.format)
             if format_name and format_name.upper() in GGUF_TYPES:
                 selection.gguf_types[workload] = format_name
         selection.layers += shapes
@@ -83,7 +83,7 @@ def _add_model(selection: Selection, model: Model, targets: Sequence[Target]) ->
     for name, layer in model.layers.items():
         try:
             for target in targets:
-                schedule_for(target, layer.format)
+                lineup(target, layer.format)
         except TmacError as error:
             selection.uncovered.append((name, Uncovered(str(error), layer.nbytes)))
         else:

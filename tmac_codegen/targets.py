@@ -1,6 +1,6 @@
 """Targets: the CPUs that kernels are generated for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .runtime import cpu
 from .runtime.errors import TmacError
@@ -12,26 +12,50 @@ class Target:
     description: str
     triple: str
     cpu: str  # LLVM's name
-    features: frozenset[str]  # as Linux names them
+    attributes: tuple[str, ...]  # LLVM's names for what it has beyond that CPU
+    features: frozenset[str]  # all that it needs, as Linux names them
+    fallback: str | None = None  # what its bundles also hold, for CPUs that lack a feature
+    emulated: bool = False
 
     @property
     def runs_here(self) -> bool:
         return self.features <= cpu.features()
 
+    def emulation(self) -> "Target":
+        """The same kernels for the plainest target, with each instruction's scalar meaning in its place."""
+        return replace(_AVX2, name=self.name, emulated=True)
 
-# Each instruction set's better targets come first.
-TARGETS = {
-    target.name: target
-    for target in (
-        Target(
-            "avx2",
-            "x86-64 with AVX2, FMA and F16C (x86-64-v3)",
-            "x86_64-linux-gnu",
-            "x86-64-v3",
-            frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}),
-        ),
-    )
-}
+
+def _beyond(base: Target, name: str, description: str, features: dict[str, str], fallback: str | None = None) -> Target:
+    """`features` maps Linux's names to LLVM's."""
+    attributes = *base.attributes, *features.values()
+    return Target(name, description, base.triple, base.cpu, attributes, base.features.union(features), fallback)
+
+
+_AVX2 = Target(
+    "avx2",
+    "x86-64 with AVX2, FMA and F16C (Haswell, Zen)",
+    "x86_64-linux-gnu",
+    "x86-64-v3",
+    (),
+    frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"}),
+)
+_AVX_VNNI = _beyond(_AVX2, "avx-vnni", "AVX2 and AVX-VNNI (Alder Lake)", {"avx_vnni": "avxvnni"})
+_AVX512_VNNI = _beyond(
+    _AVX2,
+    "avx512-vnni",
+    "AVX-512 with VNNI and no VBMI (Cascade Lake)",
+    {name: name for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl")} | {"avx512_vnni": "avx512vnni"},
+)
+_AVX512 = _beyond(
+    _AVX512_VNNI, "avx512", "AVX-512 with VNNI and VBMI (Ice Lake, Zen 4)", {"avx512vbmi": "avx512vbmi"}, "avx2"
+)
+_AMX = _beyond(
+    _AVX512, "amx", "AVX-512 and AMX (Sapphire Rapids)", {"amx_tile": "amx-tile", "amx_int8": "amx-int8"}, "avx512"
+)
+
+# Better targets come first.
+TARGETS = {target.name: target for target in (_AMX, _AVX512, _AVX512_VNNI, _AVX_VNNI, _AVX2)}
 
 
 def find_target(name: str | Target) -> Target:
@@ -45,3 +69,15 @@ def find_target(name: str | Target) -> Target:
     if name not in TARGETS:
         raise TmacError(f"{name!r} is not a target: choose from host, {', '.join(TARGETS)}")
     return TARGETS[name]
+
+
+def bundle_targets(names: str | Target) -> list[Target]:
+    """Those in a list such as "avx2,amx", each with its fallback, the best first. `host` is this CPU's."""
+    if isinstance(names, Target):
+        return [names]
+    chosen = set()
+    for name in map(str.strip, names.split(",")):
+        target = find_target(name)
+        # Linux may refuse AMX to a process even where it granted it to this one.
+        chosen |= {target.name, target.fallback if name != "host" or target is _AMX else None}
+    return [target for target in TARGETS.values() if target.name in chosen]

@@ -19,6 +19,8 @@ from ..timing.harness import harness
 from ..timing.ring import Ring, copies_for
 from ..timing.rounds import cores_in_order, time_in_turn
 from ..timing.worker import Crashed, Worker
+from ..workloads import Workload
+from . import llama_cpp
 from .contender import Contender
 
 OURS = "tmac"
@@ -45,31 +47,45 @@ class Comparison:
     problem: Problem
     read_limit: float  # GB/s
     ours: Timing
+    variants: list[Timing]  # of the schedules after the first
     peers: dict[str, Timing | None]  # each at its fastest; None where it can't run these weights
 
 
-def bench(
-    problems: Sequence[tuple[Problem, str | None]],
-    against: Sequence[str] = (),
-    rounds: int = 15,
-    bundle: str | None = None,
-) -> Iterator[Comparison]:
-    """Each problem comes with the GGUF type to quantise its sample to, if one was named.
+@dataclass(frozen=True)
+class Field:
+    """Who is timed: by default, the kernels that `linear` would use."""
 
-    It times the kernels that `linear` would use, or those of `bundle`.
-    """
-    if unknown := [name for name in against if name not in PEERS]:
+    target: str = "host"
+    schedules: Sequence[str] = ()  # each on its own layout, in place of the default
+    bundle: str | None = None
+    peers: Sequence[str] = ()
+
+    def libraries(self, workload: Workload) -> dict[str, Library]:
+        if self.bundle is not None:
+            return {OURS: Library(self.bundle)}
+        named = {f"{OURS} {name}": library_for(workload, self.target, name) for name in self.schedules}
+        return named or {OURS: library_for(workload, self.target)}
+
+
+def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: int = 15) -> Iterator[Comparison]:
+    """Each problem comes with the GGUF type to quantise its sample to, if one was named."""
+    if unknown := [name for name in field.peers if name not in PEERS]:
         raise TmacError(f"{unknown[0]!r} is not a peer: choose from {', '.join(PEERS)}")
+    if field.bundle is not None and (field.schedules or field.target != "host"):
+        raise TmacError("a bundle has its own target and schedules: name either it or them")
+    if not find_target(field.target).runs_here:
+        raise TmacError(f"this CPU can't run {field.target} kernels, so it can't time them")
+    if "llama.cpp" in field.peers:
+        llama_cpp.require_baseline(find_target(field.target))
     for problem, _ in problems:
         if problem.threads > cpu.usable_cores():
             raise TmacError(f"this process has {cpu.usable_cores()} cores, so it can't time {problem.threads} threads")
         copies_for(problem.workload, problem.batch)
     for problem, type_name in problems:
-        if bundle is None:
-            library_for(problem.workload)  # builds it here, so that the timed process holds no compiler
+        field.libraries(problem.workload)  # builds them here, so that the timed process holds no compiler
         with Worker(_ENVIRONMENT) as worker:
             try:
-                yield worker.call(None, _compare, problem, type_name, against, rounds, bundle)
+                yield worker.call(None, _compare, problem, type_name, field, rounds)
             except Crashed as error:
                 raise TmacError(f"the benchmark of {problem} died ({error})") from None
 
@@ -78,54 +94,46 @@ def versions(against: Sequence[str]) -> dict[str, str]:
     return {name: importlib.import_module(PEERS[name], __package__).version() for name in against}
 
 
-def _compare(
-    problem: Problem, type_name: str | None, against: Sequence[str], rounds: int, bundle: str | None
-) -> Comparison:
-    workload, threads = problem.workload, problem.threads
+def _compare(problem: Problem, type_name: str | None, field: Field, rounds: int) -> Comparison:
+    workload, threads, target = problem.workload, problem.threads, find_target(field.target)
     os.sched_setaffinity(0, cores_in_order()[:threads])  # every contender's threads inherit these cores
-    library = Library(bundle) if bundle else library_for(workload)
-    sample = Sample(workload, format_name=type_name)
+    sample, libraries = Sample(workload, format_name=type_name), field.libraries(workload)
     x, copies = sample.activations(problem.batch), copies_for(workload, problem.batch)
-    ring = Ring(harness(find_target("host")), library.packed(sample.weights), copies)
-    run = ring.multiplier(library, x, threads)
-    field = [(OURS, Contender(OURS, run, copies, ring.nbytes, run))]
-    for peer in against:
+    entrants = []
+    for name, library in libraries.items():
+        ring = Ring(harness(target), library.packed(sample.weights), copies)
+        run = ring.multiplier(library, x, threads)
+        entrants.append((OURS, Contender(name, run, copies, ring.nbytes, run)))
+    for peer in field.peers:
         module = importlib.import_module(PEERS[peer], __package__)
-        field += [(peer, contender) for contender in module.contenders(sample.weights, x, threads, copies)]
+        entrants += [(peer, contender) for contender in module.contenders(sample.weights, x, threads, copies)]
     # A long batch's ring fits in a cache, so it has readers of its own.
-    long_ring = ring if problem.batch < 8 else Ring(harness(find_target("host")), ring.packed, copies_for(workload, 1))
+    long_ring = ring if problem.batch < 8 else Ring(harness(target), ring.packed, copies_for(workload, 1))
     readers = long_ring.readers(library, threads)
 
     judge, errors = sample.judge(x), []
-    for _, contender in field:
+    for owner, contender in entrants:
         contender.run()
-        errors.append(judge(contender.output()))
-    if not errors[0].passed:
-        raise TmacError(f"the kernel for {problem} is wrong (NMSE {errors[0].nmse:.1e}), so it was not timed")
+        errors.append(verdict := judge(contender.output()))
+        if owner == OURS and not verdict.passed:
+            raise TmacError(f"the kernel for {problem} is wrong (NMSE {verdict.nmse:.1e}), so it was not timed")
 
     def settle(index: int) -> None:
         """Lets the last contender's threads go idle, with this core kept awake."""
-        until = time.perf_counter() + (_PEER_SPIN_SECONDS if against and threads > 1 else 0)
+        until = time.perf_counter() + (_PEER_SPIN_SECONDS if field.peers and threads > 1 else 0)
         while time.perf_counter() < until:
             pass
 
-    passes = time_in_turn([*(contender.run for _, contender in field), *readers], rounds, settle)
-    seconds = np.median(passes, axis=1)
-    rates = [read() * long_ring.copies / s for read, s in zip(readers, seconds[len(field) :], strict=True)]
-    limit = max(*rates, ring.nbytes * copies / seconds[0])
+    passes = time_in_turn([*(contender.run for _, contender in entrants), *readers], rounds, settle)
+    seconds = np.median(passes, axis=1).tolist()
+    rates = [contender.nbytes * copies / s / 1e9 for (_, contender), s in zip(entrants, seconds, strict=False)]
+    reading = (read() * long_ring.copies / s / 1e9 for read, s in zip(readers, seconds[len(entrants) :], strict=True))
+    limit = max(*reading, *rates[: len(libraries)])
 
-    timings: dict[str, list[Timing]] = {name: [] for name in (OURS, *against)}
-    for index, (owner, contender) in enumerate(field):
-        each, ratio = seconds[index] / contender.copies, np.median(passes[index] / passes[0])
-        rate = contender.nbytes / each
-        figures = (
-            float(each),
-            float(ratio),
-            contender.nbytes,
-            float(rate / 1e9),
-            float(rate / limit),
-            errors[index].nmse,
-        )
+    timings: dict[str, list[Timing]] = {name: [] for name in (OURS, *field.peers)}
+    for index, (owner, contender) in enumerate(entrants):
+        ratio, rate = float(np.median(passes[index] / passes[0])), rates[index]
+        figures = seconds[index] / copies, ratio, contender.nbytes, rate, rate / limit, errors[index].nmse
         timings[owner].append(Timing(contender.name, *figures))
-    peers = {name: min(timings[name], key=lambda timing: timing.seconds, default=None) for name in against}
-    return Comparison(problem, float(limit / 1e9), timings[OURS][0], peers)
+    peers = {name: min(timings[name], key=lambda timing: timing.seconds, default=None) for name in field.peers}
+    return Comparison(problem, limit, timings[OURS][0], timings[OURS][1:], peers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gguf.quants import IQ4_NL
 from numpy.typing import NDArray
 
 from ..runtime import reals
@@ -53,16 +54,19 @@ class _Type:
     arrange: Callable[[_Fields], list[Bytes]]  # a block's parts, in order
     scale_factor: float = 1  # ggml's d, as a multiple of our scale
     offset_factor: float = 1  # the K-quants subtract their dmin
+    codebook: tuple[int, ...] = ()
 
 
 def _fields(weights: QuantizedWeights, format: Format, kind: _Type) -> _Fields | None:
     size = format.super_group or format.group
     # Where the format has offsets, so must the weights: without them, they belong to a faster type or to none.
+    if kind.codebook and not np.array_equal(np.asarray(weights.codebook), kind.codebook):
+        return None
     if weights.inputs % size or weights.format.offsets != format.offsets or not weights.fits(format):
         return None
     codes, scales = weights.codes, weights.scales * np.float32(kind.scale_factor)
     zero, top = float(np.max(weights.zeros)), (1 << format.bits) - 1
-    if zero == top - kind.zero != kind.zero:
+    if zero == top - kind.zero != kind.zero and not kind.codebook:
         codes, scales = top - codes, -scales  # s * (c - z) = -s * ((top - c) - (top - z))
     elif zero != kind.zero:
         return None
@@ -104,12 +108,34 @@ def _q3_k(block: _Fields) -> list[Bytes]:
     ]
 
 
-def _q4_k(block: _Fields) -> list[Bytes]:
+def _six_bit_levels(block: _Fields) -> list[Bytes]:
     """Groups 0 to 3 have a byte for each 6-bit level. Groups 4 to 7 use the two spare bits of those, and a nibble."""
     early = np.hstack([block.sub_scales[:, :4], block.sub_offsets[:, :4]])
     late = np.hstack([block.sub_scales[:, 4:], block.sub_offsets[:, 4:]])
     topped = (early | (late >> 4 << 6)).astype(np.uint8)
-    return [block.scale, block.offset, topped, interleave(late & 15, 4, 4), interleave(block.codes, 4, 32)]
+    return [block.scale, block.offset, topped, interleave(late & 15, 4, 4)]
+
+
+def _q5_k(block: _Fields) -> list[Bytes]:
+    return [*_six_bit_levels(block), interleave(block.codes >> 4, 1, 32), interleave(block.codes & 15, 4, 32)]
+
+
+def _q5(block: _Fields) -> list[Bytes]:
+    return [block.scale, block.offset, interleave(block.codes >> 4, 1, 1), interleave(block.codes & 15, 4, 16)]
+
+
+def _q6_k(block: _Fields) -> list[Bytes]:
+    return [
+        interleave(block.codes & 15, 4, 64),
+        interleave(block.codes >> 4, 2, 32),
+        block.sub_scales ^ np.uint8(128),
+        block.scale,
+    ]
+
+
+def _iq4_xs(block: _Fields) -> list[Bytes]:
+    levels = interleave(block.sub_scales >> 4, 2, 1), interleave(block.sub_scales & 15, 4, 1)
+    return [block.scale, *levels, interleave(block.codes, 4, 16)]
 
 
 _TYPES = {
@@ -120,5 +146,12 @@ _TYPES = {
     "Q4_1": _Type(0, lambda block: [block.scale, block.offset, interleave(block.codes, 4, 16)]),
     "Q2_K": _Type(0, _q2_k, offset_factor=-1),
     "Q3_K": _Type(4, _q3_k),
-    "Q4_K": _Type(0, _q4_k, offset_factor=-1),
+    "Q4_K": _Type(0, lambda block: [*_six_bit_levels(block), interleave(block.codes, 4, 32)], offset_factor=-1),
+    "Q5_0": _Type(16, _q5),
+    "Q5_1": _Type(0, _q5),
+    "Q5_K": _Type(0, _q5_k, offset_factor=-1),
+    "Q6_K": _Type(32, _q6_k),
+    "Q8_0": _Type(128, lambda block: [block.scale, block.codes ^ np.uint8(128)]),
+    "IQ4_NL": _Type(0, lambda block: [block.scale, interleave(block.codes, 4, 16)], codebook=IQ4_NL.kvalues),
+    "IQ4_XS": _Type(0, _iq4_xs, codebook=IQ4_NL.kvalues),
 }

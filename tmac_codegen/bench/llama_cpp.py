@@ -18,22 +18,24 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights
+from ..targets import Target
 from .contender import Contender, activations, missing_peer
 from .ggml_encoding import encode
 
-TYPE_IDS = {"F32": 0, "Q4_0": 2, "Q4_1": 3, "Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "TQ2_0": 35, "Q1_0": 41, "Q2_0": 42}
+TYPE_IDS = {kind.name: kind.value for kind in GGMLQuantizationType} | {"Q2_0": 42}
 
-# The extensions that select ggml's quantised kernels: numpy's name for each, and ggml's.
+# The extensions that select ggml's quantised kernels: Linux's name for each, and ggml's.
 _EXTENSIONS = {
-    "AVX2": "avx2",
-    "AVX512_SKX": "avx512",
-    "AVX512VNNI": "avx512_vnni",
-    "ASIMD": "neon",
-    "ASIMDDP": "dotprod",
+    "avx2": "avx2",
+    "avx512f": "avx512",
+    "avx512_vnni": "avx512_vnni",
+    "avx_vnni": "avx_vnni",
+    "amx_int8": "amx_int8",
 }
 _LOG_WARNING = 3
 
@@ -47,7 +49,6 @@ def contenders(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, 
     """One for the plain blocks, and one for each of ggml's rearranged layouts that takes this type and shape."""
     ggml = library()
     x = activations(weights, x, threads, copies)
-    _require_native(ggml)
     if (encoded := encode(weights)) is None:
         return []
     type_name, blocks = encoded
@@ -153,11 +154,10 @@ def _no_baseline(reason: str) -> TmacError:
     )
 
 
-def _require_native(ggml: SimpleNamespace) -> None:
-    host = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+def require_baseline(target: Target) -> None:
     for feature, extension in _EXTENSIONS.items():
-        if host.get(feature) and not getattr(ggml, f"ggml_cpu_has_{extension}")():
-            raise _no_baseline(f"was built without {extension.upper()}, which this CPU has, so it is no baseline")
+        if feature in target.features and not getattr(library(), f"ggml_cpu_has_{extension}")():
+            raise _no_baseline(f"was built without {extension.upper()}, which {target.name} has, so it is no baseline")
 
 
 def _buffer_types(ggml: SimpleNamespace) -> dict[str, int]:

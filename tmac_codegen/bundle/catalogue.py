@@ -43,6 +43,7 @@ class Catalogue:
             plans.append(_braces(plan.outputs, plan.inputs, plan.threads, len(choices), self._array("choice", choices)))
         return _braces(
             self._array("const char *", [*(f'"{name}"' for name in names), 0]),
+            f'"{entry.target.name}"',
             " | ".join(f"HAS_{feature.upper()}" for feature in sorted(entry.target.features)) or 0,
             self._layout(entry.layout),
             len(plans),

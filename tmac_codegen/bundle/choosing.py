@@ -3,12 +3,12 @@
 import bisect
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import records
 from ..knobs import Problem
 from ..records import Record
-from ..registry import schedule_for, source_digest
+from ..registry import Lineup, lineup, source_digest
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..schedule import Schedule
@@ -17,7 +17,7 @@ from ..workloads import Workload
 from .contents import Choice, Entry, Plan
 
 # One token is bound by memory and a prompt by arithmetic, so knobs are borrowed only within a range of batches.
-BATCH_RANGES = (1, 2, 4, 16)
+BATCH_RANGES = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,33 @@ class Winner:
     shipped: bool
 
 
-def winners(target: Target, tuned_for: str | None, any_cpu: bool) -> list[Winner]:
-    """One CPU's winners, the user's before the shipped, and the latest first.
+def winners(targets: Sequence[Target], tuned_for: str | None = None, any_cpu: bool = False) -> list[list[Winner]]:
+    """For each target, one CPU's winners: the user's before the shipped, and the latest first.
 
     The CPU is `tuned_for`, or else this one. With `any_cpu`, the only CPU that the user tuned for the target stands in
     for it or, if there is none, the only shipped one.
     """
+    names = [target.name for target in targets]
     found = [
         Winner(record, shipped)
         for shipped, logs in ((True, records.shipped_logs()), (False, records.user_logs()))
         for path in logs
         for record in records.read_log(path)
-        if record.status == "best" and record.target == target.name
+        if record.status == "best" and record.target in names
     ]
     found = sorted(found, key=lambda winner: (not winner.shipped, winner.record.time))[::-1]
     cpus = sorted({winner.record.cpu for winner in found})
     if tuned_for is not None and tuned_for not in cpus:
         known = f"there are for {', '.join(cpus)}" if cpus else "run `tmac tune` on it"
-        raise TmacError(f"there are no {target.name} results for the CPU {tuned_for!r}: {known}")
-    likely = sorted({winner.record.cpu for winner in found if not winner.shipped}) or cpus
-    chosen = tuned_for or (likely[0] if any_cpu and len(likely) == 1 else cpu.name())
-    return [winner for winner in found if winner.record.cpu == chosen]
+        raise TmacError(f"there are no {' or '.join(names)} results for the CPU {tuned_for!r}: {known}")
+
+    def for_target(name: str) -> list[Winner]:
+        own = [winner for winner in found if winner.record.target == name]
+        likely = {winner.record.cpu for winner in own if not winner.shipped} or {winner.record.cpu for winner in own}
+        chosen = tuned_for or (likely.pop() if any_cpu and len(likely) == 1 else cpu.name())
+        return [winner for winner in own if winner.record.cpu == chosen]
+
+    return [for_target(name) for name in names]
 
 
 def entries(
@@ -54,14 +60,14 @@ def entries(
 ) -> list[Entry]:
     shapes, found = sorted(set(workloads)), []
     for format in dict.fromkeys(workload.format for workload in shapes):
-        schedule = schedule_for(target, format, wanted)
+        rivals = lineup(target, format, wanted)
         own = [winner for winner in known if winner.record.problem.workload.format == format]
-        plans = [plan for workload in shapes if workload.format == format for plan in _plans(workload, schedule, own)]
-        found.append(Entry(target, schedule.layout(format), plans))
+        plans = [plan for workload in shapes if workload.format == format for plan in _plans(workload, rivals, own)]
+        found.append(Entry(target, rivals.layout, plans))
     return found
 
 
-def _plans(workload: Workload, schedule: Schedule, known: Sequence[Winner]) -> list[Plan]:
+def _plans(workload: Workload, rivals: Lineup, known: Sequence[Winner]) -> list[Plan]:
     plans = []
     for threads in sorted({1, *(winner.record.problem.threads for winner in known)}):
         tuned = [
@@ -71,32 +77,38 @@ def _plans(workload: Workload, schedule: Schedule, known: Sequence[Winner]) -> l
         ]
         choices: list[Choice] = []
         for batch in sorted({*BATCH_RANGES, *tuned}):
-            choice = choose(Problem(workload, batch, threads), schedule, known)
-            if not choices or (choices[-1].knobs, choices[-1].origin) != (choice.knobs, choice.origin):
+            choice = choose(Problem(workload, batch, threads), rivals, known)
+            if not choices or replace(choices[-1], batch=batch) != choice:
                 choices.append(choice)
         plans.append(Plan(workload.outputs, workload.inputs, threads, choices))
     return plans
 
 
-def choose(problem: Problem, schedule: Schedule, known: Sequence[Winner]) -> Choice:
+def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
+    schedules, layout = {schedule.name: schedule for schedule in rivals.schedules}, rivals.layout
     usable = [
         winner
         for winner in known
-        if (winner.record.schedule, winner.record.problem.workload.format) == (schedule.name, problem.workload.format)
-        and bisect.bisect(BATCH_RANGES, winner.record.problem.batch) == bisect.bisect(BATCH_RANGES, problem.batch)
-        and schedule.accepts(problem, winner.record.knobs)
+        if (record := winner.record).schedule in schedules
+        and (record.problem.workload.format, record.layout) == (layout.format, layout.name)
+        and bisect.bisect(BATCH_RANGES, record.problem.batch) == bisect.bisect(BATCH_RANGES, problem.batch)
+        and schedules[record.schedule].accepts(problem, record.knobs)
     ]
     if not usable:
+        schedule = rivals.favourite(problem.batch)
         return Choice(problem.batch, schedule, schedule.heuristic(problem), "heuristic")
-    source = source_digest(schedule)
-    nearest = min(usable, key=lambda winner: (distance(problem, winner.record.problem), winner.record.source != source))
+
+    def is_stale(record: Record) -> bool:
+        return record.source != source_digest(schedules[record.schedule])
+
+    nearest = min(usable, key=lambda winner: (distance(problem, winner.record.problem), is_stale(winner.record)))
     record = nearest.record
     origin = f"{'shipped' if nearest.shipped else 'your'} results for {record.cpu}"
     if (record.problem.workload, record.problem.threads) != (problem.workload, problem.threads):
         origin += f", borrowed from {record.problem}"
-    if record.source != source:
+    if is_stale(record):
         origin += ", borrowed from an earlier version of the schedule"
-    return Choice(problem.batch, schedule, record.knobs, origin)
+    return Choice(problem.batch, schedules[record.schedule], record.knobs, origin)
 
 
 def distance(one: Problem, other: Problem) -> tuple[float, float]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..registry import find_schedule
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.library import Library
 from ..schedule import Schedule
 from ..selection import Named, Selection, select
-from ..targets import find_target
+from ..targets import Target, bundle_targets
 from . import choosing, folder, model_weights
 from .checking import verify
 from .contents import Entry
@@ -24,7 +25,7 @@ class Bundle:
     path: Path
     entries: Sequence[Entry]
     selection: Selection
-    checked: bool  # whether its kernels could be run here
+    unchecked: Sequence[str]  # targets whose kernels could not be run here
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -33,7 +34,7 @@ class Bundle:
 def export(
     workloads: Named | Iterable[Named],
     output: PathLike,
-    target: str = "host",
+    target: str | Target = "host",
     *,
     name: str = "tmac",
     tuned_for: str | None = None,
@@ -47,15 +48,22 @@ def export(
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise TmacError(f"{name!r} can't start a C name: use up to 64 letters, digits and _, a letter first")
-    found = find_target(target)
-    selection = select(workloads, [found])
+    targets = bundle_targets(target)
+    selection = select(workloads, targets)
     if weights and len(selection.models) != 1:
         raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
-    known = choosing.winners(found, tuned_for, any_cpu=target != "host")
-    entries = choosing.entries(selection.layers, found, known, schedule)
+    if weights and not any(each.runs_here for each in targets):
+        raise TmacError(f"packing weights needs a CPU that runs {targets[-1].name}: add `host` to the targets")
+    if schedule:  # a fallback that it doesn't serve is left out
+        served = [each for each in targets if each.name in find_schedule(schedule).targets]
+        targets = served or targets
+    entries = []
+    for each, known in zip(targets, choosing.winners(targets, tuned_for, target != "host"), strict=True):
+        own = choosing.entries(selection.layers, each, known, schedule)
+        if each.runs_here:
+            verify(link(own, name, static=False))
+        entries += own
     files = link(entries, name)
-    if found.runs_here:
-        verify(files)
     files |= folder.companions(name)
     with folder.staging(Path(output), name, [*files, *[model_weights.NAME] * weights]) as draft:
         folder.write(draft, files)
@@ -63,4 +71,4 @@ def export(
             ((model, names),) = selection.models
             total = sum(model.layers[name].nbytes for name in names)
             model_weights.write(draft / model_weights.NAME, Library(draft), model, names, lambda n: progress(n, total))
-    return Bundle(Path(output), entries, selection, found.runs_here)
+    return Bundle(Path(output), entries, selection, [each.name for each in targets if not each.runs_here])

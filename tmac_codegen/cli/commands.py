@@ -50,7 +50,7 @@ def tune(options: Namespace) -> None:
                 note=left,
             )
             if now.finished and now.best:
-                print(f"{now.problem}: {note}\n  {now.best.knobs}", flush=True)
+                print(f"{now.problem}: {note}\n  {now.best.schedule} {now.best.knobs}", flush=True)
             elif bar.disable and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
                 print(f"{now.problem}: {left}", file=sys.stderr)
                 last_line = time.monotonic()
@@ -110,14 +110,15 @@ def bench(options: Namespace) -> None:
     from ..bench import benchmark
     from ..selection import select
 
-    selection = select(options.workloads, [find_target("host")])
+    selection = select(options.workloads, [find_target(options.target)])
     problems = [
         (Problem(workload, batch, threads), selection.gguf_types.get(workload))
         for workload in selection.layers
         for batch in options.batch
         for threads in options.threads or [default_threads()]
     ]
-    results = benchmark.bench(problems, options.against, options.rounds, options.bundle)
+    field = benchmark.Field(options.target, options.schedule, options.bundle, options.against)
+    results = benchmark.bench(problems, field, options.rounds)
     if not options.json:
         print(f"CPU: {cpu.name()}")
         printing.uncovered(selection)

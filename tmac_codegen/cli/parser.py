@@ -42,8 +42,10 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "run a bundle against the reference", workloads=False)
     bench = command("bench", "time kernels beside the memory read limit and peers")
 
+    export.add_argument("--target", default="host", metavar="T,...", help="from `tmac targets` (default: host)")
+    for each in (tune, bench):
+        each.add_argument("--target", default="host", metavar="T", help="one of `tmac targets` (default: host)")
     for each in (tune, export):
-        each.add_argument("--target", default="host", help="one of `tmac targets` (default: host)")
         each.add_argument("--schedule", metavar="NAME", help="an installed schedule, in place of each format's default")
     for each in (tune, bench):
         each.add_argument("--batch", type=_counts, default=[1], metavar="B,...", help="tokens in a call (default: 1)")
@@ -60,6 +62,7 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--weights", action="store_true", help="also pack the model's weights")
     check.add_argument("bundle", metavar="DIR")
     bench.add_argument("--against", type=_names, default=[], metavar="PEER,...", help="llama.cpp, onnxruntime")
+    bench.add_argument("--schedule", type=_names, default=[], metavar="NAME,...", help="schedules to compare")
     bench.add_argument("--bundle", metavar="DIR", help="time this bundle, not the kernels that `linear` would use")
     bench.add_argument("--rounds", type=_count, default=15, help="timings of each contender (default: 15)")
     bench.add_argument("--json", action="store_true", help="print the same figures as JSON")

@@ -67,18 +67,14 @@ def exported(bundle: "Bundle") -> None:
             print(f"{entry.layout.format}:{plan.outputs}x{plan.inputs}, {entry.target.name}, {threads}")
             for origin, batches in origins.items():
                 print(f"  batch {', '.join(batches)}: {origin}")
-    checked = (
-        "Every kernel ran correctly here."
-        if bundle.checked
-        else "This CPU can't run it: use `tmac check` on one that can."
-    )
-    print(f"Wrote {bundle.path}. {checked}")
+    unchecked = f"This CPU can't run the {' or '.join(bundle.unchecked)} kernels: use `tmac check` on one that can."
+    print(f"Wrote {bundle.path}. {unchecked if bundle.unchecked else 'Every kernel ran correctly here.'}")
 
 
 def compared(result: "Comparison") -> None:
     print(f"{result.problem}: read limit {result.read_limit:.1f} GB/s")
     rows = [["", "time", "ratio", "GB/s", "of limit", "NMSE"]]
-    for name, timing in (("", result.ours), *result.peers.items()):
+    for name, timing in (*(("", own) for own in (result.ours, *result.variants)), *result.peers.items()):
         if timing is None:
             rows.append([name, "can't run these weights", "", "", "", ""])
             continue

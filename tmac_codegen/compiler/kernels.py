@@ -4,8 +4,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm import s_tir
-
 from ..definitions.definition import Definition, Expr, PrimFunc
 from ..home import cached, digest
 from ..knobs import Knobs
@@ -14,6 +12,7 @@ from ..runtime.layout import Layout
 from ..schedule import Schedule
 from ..targets import Target
 from .lowering import lower
+from .scheduling import Scheduler
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,14 @@ class Kernel:
     @property
     def key(self) -> str:
         knobs = self.knobs and self.knobs.but(panel=0)  # the driver's alone: it doesn't change the code
-        return digest(self.target.name, self.schedule.name, source_digest(self.schedule), self.layout.id, knobs)
+        return digest(
+            self.target.name,
+            self.target.emulated,
+            self.schedule.name,
+            source_digest(self.schedule),
+            self.layout.id,
+            knobs,
+        )
 
     @property
     def precompute(self) -> "Kernel":
@@ -47,12 +53,12 @@ class Kernel:
         return self.schedule.define_accumulate(self.layout, self.knobs)
 
     def scheduled(self, definition: Definition) -> PrimFunc:
-        sch = s_tir.Schedule(definition.function(), error_render_level="fast")
+        sch = Scheduler(definition.function(), self.target.emulated)
         if self.knobs is None:
             self.schedule.precompute(sch, self.layout)
         else:
             self.schedule.accumulate(sch, self.layout, self.knobs)
-        return sch.mod["main"]
+        return sch.function()
 
     def module(self, prefix: str) -> Expr:
         definition = self.definition()

@@ -23,7 +23,8 @@ _LLVM_OPTIONS = {
 
 def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target) -> Expr:
     """Returns TVM's module of LLVM code."""
-    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu, **_LLVM_OPTIONS})
+    machine = {"mtriple": target.triple, "mcpu": target.cpu, "mattr": [f"+{name}" for name in target.attributes]}
+    llvm = tvm.target.Target({"kind": "llvm", **machine, **_LLVM_OPTIONS})
     llvm, blocks, loops = llvm.with_host(llvm), s_tir.transform, tirx.transform
     module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
     module = _apply(

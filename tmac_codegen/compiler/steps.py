@@ -25,7 +25,7 @@ def reduce_with(sch: Expr, stage: str, instruction: Callable[[int], Instruction]
     """Does a stage's last loop, a reduction, with the instruction for its length."""
     loop = sch.get_loops(stage)[-1]
     sch.decompose_reduction(stage, loop)
-    sch.tensorize(loop, instruction(int(sch.get(loop).extent)).registered)
+    sch.tensorize(loop, instruction(int(sch.get(loop).extent)))
 
 
 def round_by_spans(sch: Expr, run: int, lanes: int, *own_stages: str) -> None:
@@ -37,7 +37,7 @@ def round_by_spans(sch: Expr, run: int, lanes: int, *own_stages: str) -> None:
     reduce_with(sch, "peak", portable.greatest)
     reduce_with(sch, "net", portable.total)
     vectors, lane = sch.split(sch.get_loops("mean")[-1], [None, lanes])
-    sch.tensorize(lane, portable.run_means(run, lanes).registered)
+    sch.tensorize(lane, portable.run_means(run, lanes))
     unroll(sch, vectors)
 
 

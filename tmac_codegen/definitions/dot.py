@@ -3,24 +3,28 @@
     dot  =  Σ input   expanded · q                                           exact, in 32 bits
     y    =  Σ span    unit · (scale · (dot - zero · total) + offset · total)  in float32, with total = Σ q
 
-The dot product first sums neighbouring pairs in 16 bits, for as long a *run* of quads as can't overflow.
+Inputs go in *quads*, the four that one lane of a dot product takes. For CPUs that have no such instruction, the
+`paired` definition first sums neighbouring pairs in 16 bits, for as long a *run* of quads as can't overflow.
 """
 
+import functools
 import math
+import operator
 
 from tvm import te, tirx
 
 from ..runtime.formats import Format
-from ..runtime.layout import CODEBOOK_BIAS, Field, Layout
-from .definition import Definition, Expr, View, axis, looked_up, nibble, size
+from ..runtime.layout import CODEBOOK_BIAS, Field, Layout, Piece
+from . import planes16
+from .definition import Definition, Expr, Tensor, View, axis, looked_up, nibble, size
 from .operands import At, Operands
 from .rounding import rounded
 from .workspace import Workspace
 
 
-def activation_run(format: Format) -> tuple[int, int]:
+def activation_run(format: Format, paired: bool) -> tuple[int, int]:
     """For `rounded`. Full bytes times a pair of activations fit in 16 bits only if the pair adds up to under 128."""
-    return (2, 63) if format.codebook or format.bits == 8 else (1, 127)
+    return (2, 63) if paired and (format.codebook or format.bits == 8) else (1, 127)
 
 
 def quads_in_run(layout: Layout) -> int:
@@ -28,6 +32,11 @@ def quads_in_run(layout: Layout) -> int:
     top = 255 if layout.format.codebook else (1 << layout.format.bits) - 1
     most = max(1, 32767 // (2 * 127 * top))
     return math.gcd(1 << most.bit_length() - 1, layout.span // 4, 8)
+
+
+def input_of(layout: Layout, quad: Expr, j: Expr) -> Expr:
+    """Which of a span's inputs is a quad's j-th."""
+    return quad // 4 * 16 + 4 * j + quad % 4 if layout.name == planes16.NAME else 4 * quad + j
 
 
 def workspace(layout: Layout) -> Workspace:
@@ -40,33 +49,22 @@ def pair_sum(code: Expr, q: Expr, pair: Expr) -> Expr:
     return tirx.min(tirx.max(first + second, -32768), 32767).astype("int16")
 
 
-def precompute(layout: Layout) -> Definition:
+def precompute(layout: Layout, paired: bool = False) -> Definition:
     """void precompute(const float *x, void *workspace, int64_t spans)"""
     spans, i = size("spans"), axis(layout.span, "i")
     x = te.placeholder((spans, layout.span), "float32", "x")
-    q, unit = rounded(x, *activation_run(layout.format))
-    narrow = te.compute((spans, layout.span // 4, 4), lambda s, quad, j: q[s, 4 * quad + j].astype("int8"), "bytes")
+    q, unit = rounded(x, *activation_run(layout.format, paired))
+    shape = spans, layout.span // 4, 4
+    narrow = te.compute(shape, lambda s, quad, j: q[s, input_of(layout, quad, j)].astype("int8"), "bytes")
     net = te.compute((spans,), lambda s: te.sum(q[s, i], i), "net")
     total = te.compute((spans,), lambda s: net[s].astype("float32"), "total")
     views = [workspace(layout).view(tensor, 1) for tensor in (unit, narrow, total)]
     return Definition(("x", "workspace"), [spans], [View(x, "x"), *views])
 
 
-def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
-    given, format, rows = Operands(layout, workspace(layout), streams, tokens), layout.format, layout.rows
-    quads, length = layout.span // 4, quads_in_run(layout)
-    expanded = _expanded(given)
-    quad, run, pair = axis(length, "quad"), axis(quads // length, "run"), axis(2, "pair")
-
-    def pair_sums(at: At, run: Expr, row: Expr, pair: Expr) -> Expr:
-        index = run * length + quad
-        products = pair_sum(
-            lambda j: expanded[*at.weights, index, row, j], lambda j: given.workspace("bytes", at, index, j), pair
-        )
-        return te.sum(products, quad)
-
-    pairs = given.stage("pairs", (quads // length, rows, 2), pair_sums)
-    dot = given.stage("dot", (rows,), lambda at, row: te.sum(pairs[*at, run, row, pair].astype("int32"), [run, pair]))
+def accumulate(layout: Layout, streams: int = 1, tokens: int = 1, paired: bool = False) -> Definition:
+    given, format = Operands(layout, workspace(layout), streams, tokens), layout.format
+    dot = (_dot_by_pairs if paired else _dot)(given, _expanded(given))
 
     def factor(field: Field, sub_field: Field, at: At, row: Expr) -> Expr:
         if not format.super_group:
@@ -77,22 +75,72 @@ def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
     def term(at: At, row: Expr) -> Expr:
         total, zero = given.workspace("total", at), given.real("zeros", at, row)
         product = dot[*at, row].astype("float32")
-        if format.codebook:
-            product -= total * CODEBOOK_BIAS
         if format.fixed_zero != 0:
-            product -= zero * total
+            product -= (zero + CODEBOOK_BIAS if format.codebook else zero) * total
+        elif format.codebook:
+            product -= total * CODEBOOK_BIAS
         scaled = factor("scales", "sub_scales", at, row) * product
         return scaled + factor("offsets", "sub_offsets", at, row) * total if format.offsets else scaled
 
     return given.sum_over_spans(term)
 
 
-def _expanded(given: Operands) -> Expr:
+def _dot(given: Operands, expanded: Tensor) -> Tensor:
+    quad, j = axis(given.layout.span // 4, "quad"), axis(4, "j")
+
+    def value(at: At, row: Expr) -> Expr:
+        code, q = expanded[*at.weights, quad, row, j], given.workspace("bytes", at, quad, j)
+        return te.sum(code.astype("int32") * q.astype("int32"), [quad, j])
+
+    return given.stage("dot", (given.layout.rows,), value)
+
+
+def _dot_by_pairs(given: Operands, expanded: Tensor) -> Tensor:
+    rows, quads, length = given.layout.rows, given.layout.span // 4, quads_in_run(given.layout)
+    quad, run, pair = axis(length, "quad"), axis(quads // length, "run"), axis(2, "pair")
+
+    def pair_sums(at: At, run: Expr, row: Expr, pair: Expr) -> Expr:
+        index = run * length + quad
+        products = pair_sum(
+            lambda j: expanded[*at.weights, index, row, j], lambda j: given.workspace("bytes", at, index, j), pair
+        )
+        return te.sum(products, quad)
+
+    pairs = given.stage("pairs", (quads // length, rows, 2), pair_sums)
+    return given.stage("dot", (rows,), lambda at, row: te.sum(pairs[*at, run, row, pair].astype("int32"), [run, pair]))
+
+
+def is_folded(piece: Piece) -> bool:
+    """Whether rows 8 to 15 lie in the high nibbles of rows 0 to 7, as they do in a piece of one bit."""
+    return piece.nbytes == 32
+
+
+def _expanded(given: Operands) -> Tensor:
     """(quads, rows, 4) unsigned bytes for each span of weights: the codes, or their entries in the codebook."""
-    layout, shape = given.layout, (given.layout.span // 4, given.layout.rows, 4)
+    layout, quads = given.layout, given.layout.step // 4
+    shape, last = (layout.span // 4, layout.rows, 4), layout.pieces_of("codes")[-1]
+
+    def shifted(piece: Piece, at: At, step: Expr, row: Expr, item: Expr, bit: int = 0) -> Expr:
+        byte, shift = piece.locate(8, row, item, bit)
+        return given.words(piece, "uint8", at, byte, step) >> tirx.convert(shift).astype("uint8")
+
+    if is_folded(last):
+        unfolded = given.weights_stage(
+            "unfolded", (layout.steps, layout.rows, 4), lambda at, step, row, j: shifted(last, at, step, row, j)
+        )
 
     def code(at: At, quad: Expr, row: Expr, j: Expr) -> Expr:
-        return given.integer("codes", "uint8", at, row, quad % 4 * 4 + j, quad // 4).astype("uint8")
+        parts = []
+        for piece in layout.pieces_of("codes"):
+            width = piece.extent("bit") if piece.digits[-1].axis == "bit" else 1
+            for bit in range(0, piece.extent("bit"), width):
+                if is_folded(piece):
+                    value = unfolded[*at.weights, quad // quads, row, j] >> (quad % quads).astype("uint8")
+                else:
+                    value = shifted(piece, at, quad // quads, row, input_of(layout, quad % quads, j), bit)
+                mask, place = (tirx.const(number, "uint8") for number in ((1 << width) - 1, piece.first_bit + bit))
+                parts.append((value & mask) << place)
+        return functools.reduce(operator.or_, parts)
 
     if not layout.format.codebook:
         return given.weights_stage("expanded", shape, code)

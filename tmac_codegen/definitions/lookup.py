@@ -1,6 +1,6 @@
 """Lookup-accumulate: y = W x, from bit planes and tables.
 
-    found  =  Σ step, table, plane   2**plane · table[nibble of that plane]             exact, in 16 bits
+    found  =  Σ step, table, plane   2**plane · table[nibble of that plane]             exact, in 16 or 32 bits
     y      =  Σ span   unit · (scale · (found + base - zero · total) + offset · total)  in float32
 
 `tables.py` defines unit, base and total. Two-level formats apply each group's integer scales in between.
@@ -13,9 +13,10 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from ..runtime.layout import Layout
-from .definition import Definition, Expr, axis, looked_up, nibble
+from . import planes16
+from .definition import Definition, Expr, Tensor, axis, looked_up, nibble
 from .operands import At, Operands
-from .planes import row_in
+from .planes32 import row_in
 from .tables import workspace
 
 Term = Callable[[At, Expr], Expr]
@@ -41,11 +42,31 @@ def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) 
     return te.sum(functools.reduce(operator.add, planes), [step, half, entry])
 
 
-def _one_level(given: Operands) -> Term:
+def _found_in_16_bits(given: Operands) -> Tensor:
     layout = given.layout
     found = given.stage("found", (layout.rows,), lambda at, slot: _lookups(given, at, slot, 0, layout.steps))
-    # The 16-bit sums wrap around, and are right when read as unsigned.
-    wide = given.stage("wide", (layout.rows,), lambda at, row: found[*at, row_in(row)].astype("int32") & 0xFFFF)
+    # The sums wrap around, and are right when read as unsigned.
+    return given.stage("wide", (layout.rows,), lambda at, row: found[*at, row_in(row)].astype("int32") & 0xFFFF)
+
+
+def _found_in_32_bits(given: Operands) -> Tensor:
+    layout, (piece,) = given.layout, given.layout.pieces_of("codes")
+    step, table, entry = axis(layout.steps, "step"), axis(layout.step // 4, "table"), axis(16, "entry")
+
+    def found(at: At, row: Expr) -> Expr:
+        value, planes = given.workspace("tables", at, step, table, entry).astype("int32"), []
+        for plane in range(layout.format.bits):
+            byte, shift = piece.locate(8, row, 4 * table, plane)
+            index = nibble(given.words(piece, "uint8", at, byte, step), shift)
+            planes.append(looked_up(value, entry, index) * (1 << plane))
+        return te.sum(functools.reduce(operator.add, planes), [step, table, entry])
+
+    return given.stage("found", (layout.rows,), found)
+
+
+def _one_level(given: Operands) -> Term:
+    layout = given.layout
+    wide = (_found_in_32_bits if layout.name == planes16.NAME else _found_in_16_bits)(given)
 
     def term(at: At, row: Expr) -> Expr:
         base, total = given.workspace("base", at), given.workspace("total", at)

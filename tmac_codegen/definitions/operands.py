@@ -60,9 +60,9 @@ class Operands:
         spans = self.records * self.layout.spans
         if part not in self._views:
             shape, dtype = self._workspace.parts[part]
-            tensor = te.placeholder((self.tiles, self.tokens, self.records, self.layout.spans, *shape), dtype, part)
-            self._views[part] = self._workspace.view(tensor, spans * self.tokens, spans, self.layout.spans, 1)
-        return self._views[part].tensor[at.tile, at.token, at.record, at.span, *index]
+            tensor = te.placeholder((self.tiles, self.records, self.layout.spans, self.tokens, *shape), dtype, part)
+            self._views[part] = self._workspace.view(tensor, spans * self.tokens, self.layout.spans, 1, spans)
+        return self._views[part].tensor[at.tile, at.record, at.span, at.token, *index]
 
     def words(self, piece: Piece, dtype: str, at: At, word: Expr, step: Expr = 0) -> Expr:
         """A word of a piece of the weights."""

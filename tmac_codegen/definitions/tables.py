@@ -25,7 +25,7 @@ LARGEST_MEAN = 63  # four such magnitudes add up to at most 254 once each is rou
 
 
 def workspace(layout: Layout) -> Workspace:
-    parts = {"tables": ((layout.steps, 2, 16), "uint8"), "unit": ((), "float32")}
+    parts = {"tables": ((layout.steps, layout.step // RUN, 16), "uint8"), "unit": ((), "float32")}
     if not layout.format.super_group:
         return Workspace(parts | {"base": ((), "float32"), "total": ((), "float32")})
     groups = layout.span // layout.format.group
@@ -45,12 +45,12 @@ def precompute(layout: Layout) -> Definition:
     width = format.group if format.super_group else layout.span
     groups, top, j, k = layout.span // width, (1 << format.bits) - 1, axis(width, "j"), axis(width, "k")
 
-    def entry(s: Expr, step: Expr, half: Expr, index: Expr) -> Expr:
-        return table_entry(lambda j: q[s, 8 * step + 4 * half + j], index)
+    def entry(s: Expr, step: Expr, table: Expr, index: Expr) -> Expr:
+        return table_entry(lambda j: q[s, layout.step * step + RUN * table + j], index)
 
     x = te.placeholder((spans, layout.span), "float32", "x")
     q, unit = rounded(x, RUN, LARGEST_MEAN)
-    tables = te.compute((spans, layout.steps, 2, 16), entry, "tables")
+    tables = te.compute((spans, layout.steps, layout.step // RUN, 16), entry, "tables")
     net = te.compute((spans, groups), lambda s, g: te.sum(q[s, g * width + j], j), "net")
     low = te.compute((spans, groups), lambda s, g: te.sum(tirx.min(q[s, g * width + k], 0), k), "low")
     if format.super_group:

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ..definitions.definition import Expr, looked_up, nibble
 from ..definitions.dot import pair_sum
-from ..definitions.planes import row_in
+from ..definitions.planes32 import row_in
 from ..definitions.tables import table_entry
 from .instruction import Instruction, load, splat
 
@@ -131,24 +131,28 @@ SHIFT_PAIR = Instruction(
 )
 
 
-def _two_tables(tables: Expr, q: Expr) -> Iterator[Expr]:
-    # The packs saturate, which leaves each half holding its four minuses and then its four pluses.
-    values = load(q, 0, 8)
-    words = tirx.call_llvm_pure_intrin("int16x16", "llvm.x86.avx2.packssdw", -values, values)
-    parts = tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.packuswb", words, words)
-    a, b, c, d = (
-        tirx.Shuffle([parts], [16 * half + 4 * (index >> j & 1) + j for half in (0, 1) for index in range(16)])
-        for j in range(4)
+def tables_by_packing(count: int, packssdw: str, packuswb: str) -> Instruction:
+    """Builds one table in each 16 bytes of a vector, with the packs for that width."""
+
+    def code(tables: Expr, q: Expr) -> Iterator[Expr]:
+        # The packs saturate, which leaves each 16 bytes holding their four minuses and then their four pluses.
+        values = load(q, 0, 4 * count)
+        words = tirx.call_llvm_pure_intrin(f"int16x{8 * count}", packssdw, -values, values)
+        parts = tirx.call_llvm_pure_intrin(f"uint8x{16 * count}", packuswb, words, words)
+        a, b, c, d = (
+            tirx.Shuffle([parts], [at // 16 * 16 + 4 * (at >> j & 1) + j for at in range(16 * count)]) for j in range(4)
+        )
+        yield (a + b) + (c + d)
+
+    return Instruction(
+        f"tables_by_packing{count}",
+        {"tables": ((count, 16), "uint8"), "q": ((4 * count,), "int32")},
+        meaning=lambda q, table, index: table_entry(lambda j: q[4 * table + j], index),
+        code=code,
     )
-    yield (a + b) + (c + d)
 
 
-TWO_TABLES = Instruction(
-    "avx2_two_tables",
-    {"tables": ((2, 16), "uint8"), "q": ((8,), "int32")},
-    meaning=lambda q, half, index: table_entry(lambda j: q[4 * half + j], index),
-    code=_two_tables,
-)
+TWO_TABLES = tables_by_packing(2, "llvm.x86.avx2.packssdw", "llvm.x86.avx2.packuswb")
 
 
 def _multiply_pairs(sums: Expr, codes: Expr, q: Expr) -> Iterator[Expr]:

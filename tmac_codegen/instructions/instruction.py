@@ -18,7 +18,8 @@ class Instruction:
     For each i below the output's shape, and each j below `sums`, the meaning is
     `output[i] += meaning(*inputs, *i, *j)`; `combine` stands in for the addition.
     With neither `sums` nor `combine`, it is `output[i] = meaning(*inputs, *i)`.
-    `code(output, *inputs)` yields the whole new output as vectors, in order.
+    `code(output, *inputs)` yields the whole new output as vectors, in order, among any statements.
+    With `scratch`, it is also given a buffer like the output. `around` encloses any kernel that uses the instruction.
     """
 
     name: str
@@ -27,6 +28,8 @@ class Instruction:
     code: Callable[..., Iterable[Expr]]
     sums: tuple[int, ...] = ()
     combine: Callable[[Expr, Expr], Expr] | None = None
+    scratch: bool = False
+    around: Callable[[Expr], Expr] | None = None
 
     @property
     def accumulates(self) -> bool:
@@ -52,17 +55,30 @@ class Instruction:
 
     def vector(self) -> PrimFunc:
         output, *_ = buffers = self._buffers()
-        stores, start = [], 0
-        for value in self.code(*buffers):
-            stores.append(tirx.BufferStore(output, value, _lanes(output, start, value.ty.dtype.lanes)))
-            start += value.ty.dtype.lanes
-        return self._function(buffers, tirx.stmt_seq(*stores))
+        scratch = [tirx.decl_buffer(output.shape, output.dtype, "scratch")] * self.scratch
+        statements, start = [], 0
+        for value in self.code(*buffers, *scratch):
+            if isinstance(value, tirx.Stmt):
+                statements.append(value)
+            else:
+                statements.append(tirx.BufferStore(output, value, _lanes(output, start, value.ty.dtype.lanes)))
+                start += value.ty.dtype.lanes
+        body = tirx.stmt_seq(*statements)
+        if scratch:
+            body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "scratch", body, alloc_buffers=scratch))
+        return self._function(buffers, body)
 
     @cached_property
     def registered(self) -> str:
-        """The name to give `tensorize`."""
+        """The name by which TVM knows it."""
         s_tir.TensorIntrin.register(self.name, self.scalar(), self.vector(), override=True)
         return self.name
+
+    @cached_property
+    def emulation(self) -> str:
+        """Likewise, with its meaning in place of its code."""
+        s_tir.TensorIntrin.register(f"{self.name}_meaning", self.scalar(), self.scalar(), override=True)
+        return f"{self.name}_meaning"
 
     def _buffers(self) -> list[Expr]:
         return [

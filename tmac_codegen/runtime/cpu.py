@@ -1,9 +1,12 @@
 """What Linux says of this machine's processor."""
 
+import ctypes
 import functools
 import os
 import re
 from pathlib import Path
+
+_ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 @functools.cache
@@ -13,8 +16,13 @@ def _first_core() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
+@functools.cache
 def features() -> frozenset[str]:
-    return frozenset(_first_core().get("flags", "").split())
+    """Those that this process may use."""
+    flags = frozenset(_first_core().get("flags", "").split())
+    if "amx_tile" in flags and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)):
+        return flags - {"amx_tile", "amx_int8"}
+    return flags
 
 
 def name() -> str:

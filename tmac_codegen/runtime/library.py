@@ -39,18 +39,20 @@ class Library:
 
     def _open(self, folder: str, manifest: dict[str, Any], binary: bytes) -> None:
         self.folder, self.manifest = folder, manifest
-        self.entries: dict[Format, dict[str, Any]] = {}  # for each format, the best target's that runs here
+        self.code = Code(binary, manifest["name"])
+        self.entries: dict[Format, dict[str, Any]] = {}  # for each format, the one that the C library picks here
         for entry in self.manifest["entries"]:
-            if cpu.features().issuperset(entry["features"]):
-                self.entries.setdefault(Format.parse(entry["format"]), entry)
+            layer = ctypes.byref(CLayer())
+            self.code.find(entry["format"].encode(), 1, 1, 1, layer)
+            if self.code.target(layer) == entry["target"].encode():
+                self.entries[Format.parse(entry["format"])] = entry
         if not self.entries:
-            missing = ", ".join(sorted(set(self.manifest["entries"][-1]["features"]) - cpu.features()))
+            missing = ", ".join(sorted(set(self.manifest["entries"][-1]["features"]) - cpu.features())) or "them"
             raise TmacError(
                 f"{self.folder} was exported for {', '.join(self.manifest['targets'])}, and this CPU lacks {missing}: "
                 "export it for a target that `tmac targets` says runs here"
             )
         self.layouts = {format: Layout.from_json(entry["layout"]) for format, entry in self.entries.items()}
-        self.code = Code(binary, manifest["name"])
 
     def pack(self, weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
         """Packs weights in their own format, or else in the smallest of the bundle's that holds them exactly."""

@@ -3,15 +3,16 @@
 import queue
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 from ..bundle.choosing import BATCH_RANGES
 from ..bundle.contents import Choice, Entry, Plan
 from ..bundle.linking import link
 from ..knobs import Knobs, Problem
+from ..registry import Lineup
 from ..runtime import cpu
 from ..schedule import Schedule
-from ..targets import Target
 from ..timing.worker import Crashed, Worker
 
 Files = dict[str, bytes]
@@ -20,18 +21,29 @@ _TIMEOUT = 120
 _MOST_WORKERS = 8
 
 
-def build(target: Target, schedule: Schedule, problem: Problem, knobs: Knobs) -> Files:
+class Candidate(NamedTuple):
+    schedule: Schedule
+    knobs: Knobs
+
+
+def untuned(rivals: Lineup, problem: Problem) -> Candidate:
+    schedule = rivals.favourite(problem.batch)
+    return Candidate(schedule, schedule.heuristic(problem))
+
+
+def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
     """A whole library, so that a candidate is timed exactly as it would be used."""
-    workload = problem.workload
-    *smaller, start = (batch for batch in BATCH_RANGES if batch <= problem.batch)
-    choices = [Choice(b, schedule, schedule.heuristic(Problem(workload, b, problem.threads)), "") for b in smaller]
-    plan = Plan(workload.outputs, workload.inputs, problem.threads, [*choices, Choice(start, schedule, knobs, "")])
-    return link([Entry(target, schedule.layout(workload.format), [plan])], "tmac", static=False)
+    left, choices = problem.batch % candidate.knobs["tokens"], []
+    for batch in (batch for batch in BATCH_RANGES if batch <= max(1, left) and batch < problem.batch):  # for the tokens left over
+        choices.append(Choice(batch, *untuned(rivals, replace(problem, batch=batch)), ""))
+    choices.append(Choice(problem.batch, *candidate, ""))
+    plan = Plan(problem.workload.outputs, problem.workload.inputs, problem.threads, choices)
+    return link([Entry(rivals.target, rivals.layout, [plan])], "tmac", static=False)
 
 
-def _attempt(target: Target, schedule: Schedule, problem: Problem, knobs: Knobs) -> Files | str:
+def _attempt(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files | str:
     try:
-        return build(target, schedule, problem, knobs)
+        return build(rivals, problem, candidate)
     except OSError as error:
         if error.errno:  # such as a full disk, which is no fault of these knobs
             raise
@@ -51,21 +63,19 @@ class Builders:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def build(
-        self, target: Target, schedule: Schedule, problem: Problem, all_knobs: Sequence[Knobs]
-    ) -> list[Files | str]:
+    def build(self, rivals: Lineup, problem: Problem, candidates: Sequence[Candidate]) -> list[Files | str]:
         """Each candidate's files, or why it can't be built."""
 
-        def one(knobs: Knobs) -> Files | str:
+        def one(candidate: Candidate) -> Files | str:
             worker = self._idle.get()
             try:
-                return worker.call(_TIMEOUT, _attempt, target, schedule, problem, knobs)
+                return worker.call(_TIMEOUT, _attempt, rivals, problem, candidate)
             except (Crashed, TimeoutError) as error:
                 return f"the compiler died: {error}"
             finally:
                 self._idle.put(worker)
 
-        return list(self._threads.map(one, all_knobs))
+        return list(self._threads.map(one, candidates))
 
     def __enter__(self) -> Self:
         return self

@@ -1,82 +1,57 @@
-"""Tuning one problem: rounds of trials, then a final."""
+"""Tuning one problem: rounds of trials among the schedules that read its layout, then a final."""
 
-import datetime
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from .. import records
 from ..bundle import choosing
-from ..knobs import Knobs, Problem
+from ..knobs import Problem
 from ..records import Record, Status
-from ..registry import source_digest
+from ..registry import Lineup, source_digest
 from ..runtime.errors import TmacError
-from ..schedule import Schedule
-from ..targets import Target
 from ..timing.ring import copies_for
 from ..timing.rounds import steady
 from ..timing.worker import Crashed
-from .building import Builders, Files
+from .building import Builders, Candidate, Files, untuned
 from .device import LocalDevice, Wrong
+from .log import Log
 from .search import Search
 
 _TRIAL_ROUNDS, _FINAL_ROUNDS = 4, 15
 _FINALISTS = 5
 _MARGIN = 0.01  # by which a challenger must beat the knobs in use
+_HOPELESS = 1.2  # a schedule whose best takes this many times the leader's time gets no more trials
 _FAILURES: dict[type[Exception], Status] = {Wrong: "wrong", Crashed: "crashed", TimeoutError: "timeout"}
 
 
-class Log:
-    """One CPU's and one target's records, shipped and the user's."""
-
-    def __init__(self, cpu_name: str, target: Target) -> None:
-        self.cpu, self.target, self._path = cpu_name, target, records.log_path(cpu_name)
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.open("ab").close()
-        except OSError as error:
-            raise TmacError(
-                f"{self._path} can't be written ({error.strerror}): set TMAC_HOME to a folder that can"
-            ) from None
-        self.records = [
-            record
-            for path in records.shipped_logs() + records.user_logs()
-            for record in records.read_log(path)
-            if (record.cpu, record.target) == (cpu_name, target.name)
-        ]
-
-    def add(self, record: Record) -> Record:
-        record = replace(record, time=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"))
-        records.append(self._path, record)
-        self.records.append(record)
-        return record
-
-
 class Contest:
-    def __init__(self, problem: Problem, schedule: Schedule, log: Log, builders: Builders, device: LocalDevice) -> None:
-        self._problem, self._schedule, self._log = problem, schedule, log
+    def __init__(self, problem: Problem, rivals: Lineup, log: Log, builders: Builders, device: LocalDevice) -> None:
+        self._problem, self._rivals, self._log = problem, rivals, log
         self._builders, self._device = builders, device
-        self._heuristic, self._source = schedule.heuristic(problem), source_digest(schedule)
-        known = choosing.winners(log.target, None, any_cpu=False)
-        self._in_use = choosing.choose(problem, schedule, known).knobs
-        earlier = [
-            record
-            for record in log.records
-            if (record.schedule, record.source) == (schedule.name, self._source)
-            and schedule.accepts(record.problem, record.knobs)
-        ]
-        self.trials = {record.knobs: record for record in earlier if record.problem == problem}
-        self._search = Search(
-            problem, schedule.space(problem), ((r.problem, r.knobs, r.ratio) for r in earlier), seed=len(earlier)
-        )
+        self._heuristic = untuned(rivals, problem)
+        in_use = choosing.choose(problem, rivals, choosing.winners([rivals.target])[0])
+        self._in_use = Candidate(in_use.schedule, in_use.knobs)
+        self.trials: dict[Candidate, Record] = {}
+        self._searches = {}
+        for schedule in rivals.schedules:
+            own = schedule.name, source_digest(schedule), rivals.layout.name
+            earlier = [
+                record
+                for record in log.records
+                if (record.schedule, record.source, record.layout) == own
+                and schedule.accepts(record.problem, record.knobs)
+            ]
+            self.trials |= {Candidate(schedule, r.knobs): r for r in earlier if r.problem == problem}
+            if space := schedule.space(problem):
+                observations = ((record.problem, record.knobs, record.ratio) for record in earlier)
+                self._searches[schedule] = Search(problem, space, observations, seed=len(earlier))
         self._winner: Record | None = None
         self._round_seconds, self._pass_seconds = 0.0, 0.0
-        (trusted,) = self._build([self._heuristic])
+        (trusted,) = builders.build(rivals, problem, [self._heuristic])
         if isinstance(trusted, str):
-            raise TmacError(f"the heuristic of {schedule.name} can't be built for {problem}: {trusted}")
+            raise TmacError(f"the heuristic of {self._heuristic.schedule.name} can't be built for {problem}: {trusted}")
         self._trusted = trusted
         try:
             device.time(problem, [trusted], 1)
@@ -89,83 +64,102 @@ class Contest:
 
     @property
     def best(self) -> Record | None:
-        return self._winner or next(iter(self._ranked()), None)
+        return self._winner or next((self.trials[candidate] for candidate in self._ranked()), None)
 
     def advance(self, deadline: float) -> None:
         start = time.monotonic()
         final_seconds = self._pass_seconds * (_FINALISTS + 5) * (_FINAL_ROUNDS + 1)
         in_time = not self._round_seconds or start + self._round_seconds + final_seconds < deadline
-        proposals = self._search.propose(max(4, len(self._builders))) if in_time else []
+        proposals = self._propose(max(4, len(self._builders))) if in_time else {}
         if not proposals:
             self._winner = self._final()
             return
-        for (knobs, predicted), files in zip(proposals, self._build([knobs for knobs, _ in proposals]), strict=True):
-            record = self.trials[knobs] = self._log.add(replace(self._trial(knobs, files), predicted=predicted))
-            self._search.observe(self._problem, knobs, record.ratio)
+        for candidate, files in self._build(list(proposals)).items():
+            record = replace(self._trial(candidate, files), predicted=_brief(proposals[candidate]))
+            self.trials[candidate] = self._log.add(record)
+            self._searches[candidate.schedule].observe(self._problem, candidate.knobs, record.ratio)
         self._round_seconds = time.monotonic() - start
 
-    def _trial(self, knobs: Knobs, files: Files | str) -> Record:
+    def _propose(self, count: int) -> dict[Candidate, float | None]:
+        """Each with its predicted ratio. A rival's own heuristic goes first, to show whether it stands a chance."""
+        best = {candidate.schedule: self.trials[candidate].ratio or 0 for candidate in reversed(self._ranked())}
+        best[self._heuristic.schedule] = min(1, best.get(self._heuristic.schedule, 1))
+        hopeful = [schedule for schedule in self._searches if best.get(schedule, 1e9) <= _HOPELESS * min(best.values())]
+        openings = (Candidate(schedule, schedule.heuristic(self._problem)) for schedule in self._searches)
+        proposals: dict[Candidate, float | None] = {
+            candidate: None for candidate in openings if candidate != self._heuristic and candidate not in self.trials
+        }
+        for schedule in hopeful:
+            found = self._searches[schedule].propose(-(-count // len(hopeful)))
+            proposals |= {Candidate(schedule, knobs): predicted for knobs, predicted in found}
+        return dict(itertools.islice(proposals.items(), count))
+
+    def _trial(self, candidate: Candidate, files: Files | str) -> Record:
         if isinstance(files, str):
-            return self._record(knobs, "unbuildable", detail=files)
+            return self._record(candidate, "unbuildable", detail=files)
         try:
             seconds = self._device.time(self._problem, [self._trusted, files], _TRIAL_ROUNDS)
         except tuple(_FAILURES) as error:
-            return self._record(knobs, _FAILURES[type(error)], detail=str(error))
+            return self._record(candidate, _FAILURES[type(error)], detail=str(error))
         heuristic, own = steady(seconds)
         self._pass_seconds = heuristic * copies_for(self._problem.workload, self._problem.batch)
-        return self._record(knobs, "ok", seconds=own, heuristic_seconds=heuristic)
+        return self._record(candidate, "ok", seconds=_brief(own), heuristic_seconds=_brief(heuristic))
 
     def _final(self) -> Record:
         """The best trials meet the heuristic and the knobs in use. The winner was picked for being lucky as well as
         fast, so it must then beat them again, in fresh rounds."""
         holders = list(dict.fromkeys([self._heuristic, self._in_use]))
-        field = list(dict.fromkeys([*holders, *(record.knobs for record in self._ranked()[:_FINALISTS])]))
-        built = {
-            knobs: files for knobs, files in zip(field, self._build(field), strict=True) if not isinstance(files, str)
-        }
+        field = self._build([*holders, *self._ranked()[:_FINALISTS]])
+        built = {candidate: files for candidate, files in field.items() if not isinstance(files, str)}
         while True:
             try:
-                return self._decide(built, [knobs for knobs in holders if knobs in built])
+                return self._decide(built, [candidate for candidate in holders if candidate in built])
             except tuple(_FAILURES) as error:  # one of them fails only now and then, or no longer works
                 if len(built) == 1:
                     raise self._heuristic_failure(error) from None
                 built = self._without_failures(built)
 
-    def _decide(self, built: dict[Knobs, Files], holders: Sequence[Knobs]) -> Record:
+    def _decide(self, built: dict[Candidate, Files], holders: Sequence[Candidate]) -> Record:
         seconds = self._retime(built)
         challenger = min(seconds, key=seconds.__getitem__)
         if challenger != holders[-1]:
-            seconds = self._retime({knobs: built[knobs] for knobs in (*holders, challenger)})
-        winner = min(seconds, key=lambda knobs: seconds[knobs] * (1 if knobs == holders[-1] else 1 + _MARGIN))
-        record = self._record(winner, "best", seconds=seconds[winner], heuristic_seconds=seconds[self._heuristic])
-        return self._log.add(record)
+            seconds = self._retime({candidate: built[candidate] for candidate in (*holders, challenger)})
+        winner = min(seconds, key=lambda each: seconds[each] * (1 if each == holders[-1] else 1 + _MARGIN))
+        own, heuristic = _brief(seconds[winner]), _brief(seconds[self._heuristic])
+        return self._log.add(self._record(winner, "best", seconds=own, heuristic_seconds=heuristic))
 
-    def _without_failures(self, built: dict[Knobs, Files]) -> dict[Knobs, Files]:
+    def _without_failures(self, built: dict[Candidate, Files]) -> dict[Candidate, Files]:
         """Tries each alone. If none fails again, any might be the one, so all the challengers go or, when
         there are none left, the knobs in use."""
-        rivals = [knobs for knobs in built if knobs != self._heuristic]
-        trials = (self._trial(knobs, built[knobs]) for knobs in rivals)
-        failed = [self._log.add(record).knobs for record in trials if not record.ratio]
-        suspects = failed or [knobs for knobs in rivals if knobs != self._in_use] or rivals
-        return {knobs: files for knobs, files in built.items() if knobs not in suspects}
+        others = [candidate for candidate in built if candidate != self._heuristic]
+        trials = {candidate: self._trial(candidate, built[candidate]) for candidate in others}
+        failed = [candidate for candidate, record in trials.items() if not record.ratio]
+        for candidate in failed:
+            self._log.add(trials[candidate])
+        suspects = failed or [candidate for candidate in others if candidate != self._in_use] or others
+        return {candidate: files for candidate, files in built.items() if candidate not in suspects}
 
     def _heuristic_failure(self, error: Exception) -> TmacError:
         cause = f"{_FAILURES[type(error)]}, {error}"
-        return TmacError(f"the heuristic of {self._schedule.name} fails on {self._problem}: {cause}")
+        return TmacError(f"the heuristic of {self._heuristic.schedule.name} fails on {self._problem}: {cause}")
 
-    def _retime(self, built: dict[Knobs, Files]) -> dict[Knobs, float]:
+    def _retime(self, built: dict[Candidate, Files]) -> dict[Candidate, float]:
         seconds = steady(self._device.time(self._problem, list(built.values()), _FINAL_ROUNDS))
         return dict(zip(built, map(float, seconds), strict=True))
 
-    def _ranked(self) -> list[Record]:
-        return sorted((record for record in self.trials.values() if record.ratio), key=lambda record: record.ratio or 0)
+    def _ranked(self) -> list[Candidate]:
+        ratios = {candidate: record.ratio for candidate, record in self.trials.items() if record.ratio}
+        return sorted(ratios, key=ratios.__getitem__)
 
-    def _build(self, all_knobs: Sequence[Knobs]) -> list[Files | str]:
-        return self._builders.build(self._log.target, self._schedule, self._problem, all_knobs)
+    def _build(self, candidates: Sequence[Candidate]) -> dict[Candidate, Files | str]:
+        distinct = list(dict.fromkeys(candidates))
+        return dict(zip(distinct, self._builders.build(self._rivals, self._problem, distinct), strict=True))
 
-    def _record(self, knobs: Knobs, status: Status, **more: Any) -> Record:
-        log, more = (
-            self._log,
-            {key: float(f"{v:.4g}") if isinstance(v, np.floating | float) else v for key, v in more.items()},
-        )
-        return Record(log.cpu, log.target.name, self._problem, self._schedule.name, self._source, knobs, status, **more)
+    def _record(self, candidate: Candidate, status: Status, **more: Any) -> Record:
+        schedule, rivals = candidate.schedule, self._rivals
+        subject = self._log.cpu, rivals.target.name, self._problem, rivals.layout.name
+        return Record(*subject, schedule.name, source_digest(schedule), candidate.knobs, status, **more)
+
+
+def _brief(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.4g}")

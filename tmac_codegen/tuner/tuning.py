@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..knobs import Problem
 from ..records import Record
-from ..registry import schedule_for
+from ..registry import lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.pool import default_threads
@@ -16,8 +16,9 @@ from ..selection import Named, Selection, select
 from ..targets import find_target
 from ..timing.ring import copies_for
 from .building import Builders
-from .contest import Contest, Log
+from .contest import Contest
 from .device import LocalDevice
+from .log import Log
 
 _SECONDS_A_PROBLEM, _LONGEST_BY_DEFAULT = 30, 600
 
@@ -65,8 +66,8 @@ def tune(
             # Shares are of the time that is left, so one problem's overrun is spread over the rest.
             deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
             del shares[problem]
-            chosen = schedule_for(found, problem.workload.format, schedule)
-            contest = Contest(problem, chosen, log, builders, device)
+            rivals = lineup(found, problem.workload.format, schedule)
+            contest = Contest(problem, rivals, log, builders, device)
             while not contest.finished:
                 contest.advance(deadline)
                 left = max(0, end - time.monotonic())

@@ -53,6 +53,7 @@ typedef struct {
 /* One format on one target. Better targets come first. */
 typedef struct {
   const char *const *names; /* ends in NULL; the first is the format's own */
+  const char *target;
   uint32_t features;
   const layout *layout;
   int plan_count;
@@ -62,8 +63,14 @@ typedef struct {
 extern const entry tmac_entries[];
 extern const int tmac_entry_count;
 
-enum { HAS_AVX2 = 1, HAS_FMA = 2, HAS_F16C = 4, HAS_BMI1 = 8, HAS_BMI2 = 16, HAS_MOVBE = 32, HAS_ABM = 64 };
-uint32_t tmac_cpu_features(void);
+enum {
+  HAS_AVX2 = 1 << 0, HAS_FMA = 1 << 1, HAS_F16C = 1 << 2, HAS_BMI1 = 1 << 3, HAS_BMI2 = 1 << 4, HAS_MOVBE = 1 << 5,
+  HAS_ABM = 1 << 6, HAS_AVX_VNNI = 1 << 7, HAS_AVX512F = 1 << 8, HAS_AVX512BW = 1 << 9, HAS_AVX512DQ = 1 << 10,
+  HAS_AVX512VL = 1 << 11, HAS_AVX512_VNNI = 1 << 12, HAS_AVX512VBMI = 1 << 13, HAS_AMX_TILE = 1 << 14,
+  HAS_AMX_INT8 = 1 << 15
+};
+/* Which of the `wanted` features this process may use. */
+uint32_t tmac_cpu_features(uint32_t wanted);
 
 /* The first bytes of packed weights. */
 enum { PACKED_VERSION = 1 };

@@ -38,14 +38,13 @@ int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, 
   for (int i = 0; i < 8; i++) layer->internal[i] = 0;
   if (!format || outputs < 1 || inputs < 1 || outputs > MAX_WIDTH || inputs > MAX_WIDTH || threads < 1)
     return TMAC_ERROR_ARGUMENT;
-  const uint32_t features = tmac_cpu_features();
   int error = TMAC_ERROR_FORMAT;
   for (const entry *found = tmac_entries; found < tmac_entries + tmac_entry_count; found++) {
     const char *const *name = found->names;
     while (*name && !same_text(*name, format)) name++;
     if (!*name) continue;
     error = TMAC_ERROR_CPU;
-    if (found->features & ~features) continue;
+    if (tmac_cpu_features(found->features) != found->features) continue;
     layer->outputs = outputs, layer->inputs = inputs, layer->threads = threads;
     layer->output_tile = found->layout->rows;
     layer->internal[ENTRY] = found;
@@ -53,6 +52,10 @@ int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, 
     return TMAC_OK;
   }
   return error;
+}
+
+const char *tmac_target(const tmac_layer *layer) {
+  return is_found(layer) ? ((const entry *)layer->internal[ENTRY])->target : 0;
 }
 
 size_t tmac_packed_size(const tmac_layer *layer) {

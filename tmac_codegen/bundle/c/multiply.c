@@ -13,8 +13,7 @@ typedef struct __attribute__((may_alias)) {
 
 typedef struct {
   const tmac_layer *layer;
-  const choice *chosen;
-  int64_t batch, token_bytes;
+  int64_t batch;
   const float *x;
   float *y;
   int64_t x_stride, y_stride;
@@ -30,8 +29,33 @@ static const choice *choose(const tmac_layer *layer, int64_t batch) {
   return c;
 }
 
-static int64_t token_bytes(const tmac_layer *layer, const choice *chosen) {
-  return records_of(layer) * layout_of(layer)->spans * chosen->kernel->tables->span_bytes;
+static int64_t token_bytes(const tmac_layer *layer, const kernel *k) {
+  return records_of(layer) * layout_of(layer)->spans * k->tables->span_bytes;
+}
+
+/* A batch is cut into stretches: as many whole tiles as its kernel takes, then the same for what is left, as if that
+ * were the batch. Each stretch has its own kernel's kind of tables. */
+typedef struct {
+  const kernel *kernel;
+  int64_t first, tokens, token_bytes;
+  char *tables;
+} stretch;
+
+static int next_stretch(const job *j, stretch *s) {
+  s->tables += s->tokens * s->token_bytes, s->first += s->tokens;
+  if (s->first == j->batch) return 0;
+  s->kernel = choose(j->layer, j->batch - s->first)->kernel;
+  s->tokens = (j->batch - s->first) / s->kernel->tokens * s->kernel->tokens;
+  s->token_bytes = token_bytes(j->layer, s->kernel);
+  return 1;
+}
+
+/* Tells apart batches whose tokens have other kinds of tables, or in another order. */
+static uint64_t tables_id(const job *j) {
+  uint64_t id = 0, last = 0;
+  for (stretch s = {.tables = j->tokens}; next_stretch(j, &s); last = s.kernel->tables->id)
+    if (s.kernel->tables->id != last) id = (id + (uint64_t)s.first) * 0x100000001b3 + s.kernel->tables->id;
+  return id;
 }
 
 size_t tmac_workspace_size(const tmac_layer *layer, int64_t batch) {
@@ -40,16 +64,14 @@ size_t tmac_workspace_size(const tmac_layer *layer, int64_t batch) {
   const plan *p = layer->internal[PLAN];
   int64_t most = 0;
   for (const choice *c = p->choices; c < p->choices + p->choice_count; c++)
-    if (token_bytes(layer, c) > most) most = token_bytes(layer, c);
+    if (token_bytes(layer, c->kernel) > most) most = token_bytes(layer, c->kernel);
   return ceil_div(HEADER_BYTES + batch * most, ALIGNMENT) * ALIGNMENT;
 }
 
 static int start(job *j, const tmac_layer *layer, int64_t batch, const void *workspace, size_t workspace_size) {
   const int error = check_buffer(workspace, workspace_size, tmac_workspace_size(layer, batch));
   if (error) return error;
-  j->layer = layer, j->batch = batch, j->chosen = choose(layer, batch);
-  j->token_bytes = token_bytes(layer, j->chosen);
-  j->tokens = (char *)workspace + HEADER_BYTES;
+  j->layer = layer, j->batch = batch, j->tokens = (char *)workspace + HEADER_BYTES;
   return layer->internal[PACKED] ? TMAC_OK : TMAC_ERROR_ARGUMENT;
 }
 
@@ -60,16 +82,18 @@ static int check_floats(const float *values, int64_t stride, int64_t width, int6
 
 static void write_label(const job *j) {
   label *l = (label *)(j->tokens - HEADER_BYTES);
-  l->tables = j->chosen->kernel->tables->id, l->inputs = j->layer->inputs, l->batch = j->batch;
+  l->tables = tables_id(j), l->inputs = j->layer->inputs, l->batch = j->batch;
 }
 
 static void build_tables(void *context, int64_t token) {
   const job *j = context;
   const layout *l = layout_of(j->layer);
-  const tables *t = j->chosen->kernel->tables;
+  stretch s = {.tables = j->tokens};
+  while (token >= s.first + s.tokens) next_stretch(j, &s);
+  const tables *t = s.kernel->tables;
   const int32_t *order = j->layer->internal[ORDER];
   const float *x = j->x + token * j->x_stride;
-  char *out = j->tokens + token * j->token_bytes;
+  char *out = s.tables + (token - s.first) * s.token_bytes;
   const int64_t inputs = j->layer->inputs, spans = records_of(j->layer) * l->spans;
   /* Spans that lie whole in x are read in place. The rest are gathered, and padded with zeros. */
   const int64_t whole = order || l->inputs % l->span ? 0 : inputs / l->span;
@@ -88,27 +112,22 @@ static void multiply_panel(const job *j, int64_t first, int64_t end) {
   const tmac_layer *layer = j->layer;
   const header *head = layer->internal[PACKED];
   const char *weights = (const char *)head + HEADER_BYTES;
-  const kernel *plainest = j->chosen->kernel->plainest;
   const int64_t rows = layout_of(layer)->rows, records = records_of(layer), bytes = block_bytes(layer);
   const int64_t whole = least(end, layer->outputs / rows);
 
-  for (int64_t token = 0; token < j->batch;) {
-    const kernel *k = choose(layer, j->batch - token)->kernel;
-    if (k->tables != plainest->tables) k = plainest;
-    const int64_t tiles = (j->batch - token) / k->tokens, each = (whole - first) / k->streams;
-    const int64_t rest = first + each * k->streams;
-    const char *built = j->tokens + token * j->token_bytes;
-    float *y = j->y + token * j->y_stride;
-    if (each) k->run(weights + first * bytes, built, y + first * rows, each, records, tiles, j->y_stride, head->zero);
+  for (stretch s = {.tables = j->tokens}; next_stretch(j, &s);) {
+    const kernel *k = s.kernel;
+    const int64_t each = (whole - first) / k->streams, rest = first + each * k->streams, stride = j->y_stride;
+    float *y = j->y + s.first * stride;
+    if (each)
+      k->run(weights + first * bytes, s.tables, y + first * rows, each, records, s.tokens / k->tokens, stride, head->zero);
     if (rest < whole)
-      plainest->run(weights + rest * bytes, built, y + rest * rows, whole - rest, records, tiles * k->tokens,
-                    j->y_stride, head->zero);
-    token += tiles * k->tokens;
-  }
-  for (int64_t token = 0; whole < end && token < j->batch; token++) {
-    float last[MAX_ROWS];
-    plainest->run(weights + whole * bytes, j->tokens + token * j->token_bytes, last, 1, records, 1, rows, head->zero);
-    for (int64_t i = whole * rows; i < layer->outputs; i++) j->y[token * j->y_stride + i] = last[i - whole * rows];
+      k->plainest->run(weights + rest * bytes, s.tables, y + rest * rows, whole - rest, records, s.tokens, stride, head->zero);
+    for (int64_t token = 0; whole < end && token < s.tokens; token++) {
+      float last[MAX_ROWS];
+      k->plainest->run(weights + whole * bytes, s.tables + token * s.token_bytes, last, 1, records, 1, rows, head->zero);
+      for (int64_t i = whole * rows; i < layer->outputs; i++) y[token * stride + i] = last[i - whole * rows];
+    }
   }
   const float *restrict bias = layer->internal[BIAS];
   const int64_t last = least(end * rows, layer->outputs);
@@ -132,11 +151,12 @@ static void run(tmac_pool *pool, int64_t threads, void (*task)(void *, int64_t),
 }
 
 static void multiply(job *j, int64_t first_output, int64_t outputs, tmac_pool *pool, int64_t threads) {
-  const int64_t rows = layout_of(j->layer)->rows, streams = j->chosen->kernel->streams;
+  const choice *chosen = choose(j->layer, j->batch);
+  const int64_t rows = layout_of(j->layer)->rows, streams = chosen->kernel->streams;
   j->first = first_output / rows, j->end = ceil_div(first_output + outputs, rows);
   const int64_t blocks = j->end - j->first;
   if (!outputs || !j->batch) return;
-  j->share = least(j->chosen->panel / streams, ceil_div(blocks, threads * streams)) * streams;
+  j->share = least(chosen->panel / streams, ceil_div(blocks, threads * streams)) * streams;
   run(pool, threads, multiply_share, j, ceil_div(blocks, j->share));
 }
 
@@ -162,7 +182,7 @@ int tmac_accumulate(const tmac_layer *layer, const void *workspace, size_t works
   const int64_t rows = layout_of(layer)->rows, end = first_output + outputs;
   if (first_output % rows || (end % rows && end != layer->outputs)) return TMAC_ERROR_ARGUMENT;
   const label *l = workspace;
-  if (l->tables != j.chosen->kernel->tables->id || l->inputs != layer->inputs || l->batch != batch)
+  if (l->tables != tables_id(&j) || l->inputs != layer->inputs || l->batch != batch)
     return TMAC_ERROR_TABLES;
   j.y = y, j.y_stride = y_stride;
   multiply(&j, first_output, outputs, 0, 1);

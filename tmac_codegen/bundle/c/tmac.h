@@ -6,7 +6,7 @@
  *   tmac_bind(&layer, packed, tmac_packed_size(&layer), NULL, NULL);
  *   tmac_matmul(&layer, x, batch, y, workspace, tmac_workspace_size(&layer, batch), NULL);
  *
- * Apart from the pool, nothing here needs libc, allocates or keeps state, and no call uses more than 16 KB of
+ * Apart from the pool, nothing here needs libc, allocates or keeps state, and no call uses more than 32 KB of
  * stack. Threads may share a layer. Every `int` result is TMAC_OK or an error.
  */
 #ifndef TMAC_H
@@ -45,8 +45,12 @@ typedef struct tmac_layer {
 
 /* Any shape of an exported format works, up to 2^24 outputs and inputs. `format` is a name in kernels.json or its
  * GGUF type's name. `threads` will share each product: it selects the kernels that were tuned for that many.
- * This asks the CPU what it can run, which is slow in a virtual machine: find once, and keep the layer. */
+ * This asks the CPU what it can run, which is slow in a virtual machine: find once, and keep the layer.
+ * A bundle with AMX kernels also asks Linux for the use of tiles, and takes its AVX-512 kernels if refused. */
 int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, tmac_layer *layer);
+
+/* The best of the bundle's targets that this CPU runs, such as "avx512". NULL for a layer that was not found. */
+const char *tmac_target(const tmac_layer *layer);
 
 /* Bytes. The sizes are 0 for a layer that was not found, or a batch that is negative or over 2^31. */
 size_t tmac_packed_size(const tmac_layer *layer);

@@ -1,0 +1,74 @@
+"""AMX: eight tile registers of up to 16 rows of 64 bytes, and products of whole tiles.
+
+TDPBSUD adds Σ k, j  a[m][4k + j] · b[k][4n + j] to the 32-bit c[m][n], with `a` signed and `b` unsigned.
+So `a` is 16 tokens' activations, `b` is expanded codes just as they lie, and `c` is 16 tokens by 16 rows.
+"""
+
+import functools
+import struct
+from collections.abc import Iterator
+
+from tvm import s_tir, tirx
+
+from ..definitions.definition import Expr
+from .instruction import Instruction, load
+
+ROWS, ROW_BYTES = 16, 64  # palette 1's limits
+_SUMS, _ACTIVATIONS, _CODES = 0, 4, 6  # the first of the registers for each
+
+
+def configuration(quads: int) -> bytes:
+    """What LDTILECFG reads: the palette, then each register's bytes in a row, then its rows."""
+    widths, heights = zip(*[(ROW_BYTES, ROWS)] * 4, *[(4 * quads, ROWS)] * 2, *[(ROW_BYTES, quads)] * 2, strict=True)
+    return struct.pack("<B15x8H16x8B8x", 1, *widths, *heights)
+
+
+def _call(name: str, *arguments: Expr) -> Expr:
+    """Integers name registers."""
+    values = (tirx.const(value, "int8") if isinstance(value, int) else value for value in arguments)
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{name}", *values))
+
+
+def _configured(quads: int, kernel: Expr) -> Expr:
+    """Each call configures its own thread's tiles, and releases them, so that switching threads stays cheap."""
+    words = tirx.decl_buffer([16], "uint32", "tile_configuration")
+    values = enumerate(struct.unpack("<16I", configuration(quads)))
+    stores = (tirx.BufferStore(words, tirx.const(value, "uint32"), [index]) for index, value in values)
+    body = tirx.stmt_seq(*stores, _call("ldtilecfg", tirx.address_of(words[0])))
+    block = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "configure", body, alloc_buffers=[words]))
+    return tirx.stmt_seq(block, kernel, _call("tilerelease"))
+
+
+@functools.cache
+def multiply_tiles(streams: int, tokens: int, quads: int) -> Instruction:
+    """A whole span, of one or two blocks against 16 or 32 tokens."""
+    depth = quads if quads <= ROWS else quads // 2
+    starts, row_bytes = range(0, tokens, ROWS), tirx.const(ROW_BYTES, "int64")
+    sums = {(stream, token): _SUMS + 2 * stream + token // ROWS for stream in range(streams) for token in starts}
+
+    def code(dot: Expr, codes: Expr, q: Expr, stored: Expr) -> Iterator[Expr]:
+        first, second = (tirx.reinterpret("uint64", tirx.address_of(q[token, 0, 0])) for token in (0, 1))
+        token_bytes = (second - first).astype("int64")
+        yield from (_call("tilezero", register) for register in sums.values())
+        for quad in range(0, quads, depth):
+            for stream in range(streams):
+                yield _call("tileloadd64", _CODES + stream, tirx.address_of(codes[stream, quad, 0, 0]), row_bytes)
+            for token in starts:
+                activations = _ACTIVATIONS + token // ROWS
+                yield _call("tileloadd64", activations, tirx.address_of(q[token, quad, 0]), token_bytes)
+                for stream in range(streams):
+                    yield _call("tdpbsud", sums[stream, token], activations, _CODES + stream)
+        for (stream, token), register in sums.items():
+            yield _call("tilestored64", register, tirx.address_of(stored[stream, token, 0]), row_bytes)
+        yield from (load(dot, at, 16) + load(stored, at, 16) for at in range(0, streams * tokens * 16, 16))
+
+    def meaning(codes: Expr, q: Expr, stream: Expr, token: Expr, row: Expr, quad: Expr, j: Expr) -> Expr:
+        return codes[stream, quad, row, j].astype("int32") * q[token, quad, j].astype("int32")
+
+    operands = {
+        "dot": ((streams, tokens, 16), "int32"),
+        "codes": ((streams, quads, 16, 4), "uint8"),
+        "q": ((tokens, quads, 4), "int8"),
+    }
+    name, around = f"amx_multiply_tiles{streams}x{tokens}x{quads}", functools.partial(_configured, depth)
+    return Instruction(name, operands, meaning, code, (quads, 4), scratch=True, around=around)
