@@ -34,7 +34,7 @@ class Avx2Dot(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "tokens": (1, 2, 3, 4, 8, 12, 16),
         "held": (1, 2, 3, 4),  # tokens whose sums are in registers together
-        "prefetch": (0, 256, 512, 1024, 2048),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
         "unroll": (1, 2, 4),  # steps
         "panel": (8, 16, 32, 96, 8192),
     }

@@ -37,7 +37,7 @@ class Avx2Lookup(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "held": (1, 2, 3, 4),  # streams whose sums are in registers together
         "tokens": (1, 2, 3, 4, 5),
-        "prefetch": (0, 256, 512, 1024, 2048),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
         "unroll": (1, 2, 4, 8),  # steps
         "panel": (4, 8, 16, 48, 4096),
     }
@@ -86,10 +86,10 @@ def _one_level(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_toke
 def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_stream: Expr) -> None:
     """Streams take turns by pairs of groups, which one instruction scales."""
     if layout.format.offsets:
-        pair, *_ = _by_pairs(sch, "shifted", "sub_offsets_unpacked", scaling_stream, 1)
+        pair, *_ = _by_pairs(sch, "shifted", scaling_stream, 1)
         _weigh(sch, "shifted", avx2.SHIFT_PAIR)
         unroll(sch, pair)
-    pair, turn, token = _by_pairs(sch, "scaled", "sub_scales_unpacked", span, knobs["held"])
+    pair, turn, token = _by_pairs(sch, "scaled", span, knobs["held"])
     sch.compute_at("product", token, preserve_unit_loops=True)
     vectorize(sch, "product", WORDS, depth=2)
     sch.compute_at("found", turn, preserve_unit_loops=True)
@@ -109,12 +109,13 @@ def _look_up(sch: Expr, layout: Layout, knobs: Knobs, first_sum: Expr, depth: in
     prefetch(sch, step, layout, knobs["prefetch"])
 
 
-def _by_pairs(sch: Expr, stage: str, unpacked: str, under: Expr, streams: int) -> tuple[Expr, Expr, Expr]:
+def _by_pairs(sch: Expr, stage: str, under: Expr, streams: int) -> tuple[Expr, Expr, Expr]:
     """Orders a sum over groups as pair, turn, held, token, and unpacks its integer scales as it needs them."""
     sch.compute_at(stage, under, preserve_unit_loops=True)
     *_, stream, token, row, pair, group = sch.get_loops(stage)
     turn, held = sch.split(stream, [None, streams])
     sch.reorder(pair, turn, held, token, row, group)
+    unpacked = f"{stage}_by"
     sch.compute_at(unpacked, token, preserve_unit_loops=True)
     sch.fuse(*sch.get_loops(unpacked)[-2:])
     vectorize(sch, unpacked, WORDS)

@@ -31,7 +31,7 @@ class Avx512Dot(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "tokens": (1, 2, 3, 4, 6, 8, 16, 32),
         "held": (1, 2, 3, 4, 6, 8),  # tokens whose sums are in registers together
-        "prefetch": (0, 256, 512, 1024, 2048),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
         "unroll": (1, 2, 4),  # steps
         "panel": (8, 16, 32, 96, 8192),
     }
@@ -46,7 +46,7 @@ class Avx512Dot(Schedule):
         return codes16(format)
 
     def reads(self, layout: Layout) -> bool:
-        return layout.name == planes16.NAME or super().reads(layout)
+        return (layout.name == planes16.NAME and not layout.format.super_group) or super().reads(layout)
 
     def define_precompute(self, layout: Layout) -> Definition:
         return dot.precompute(layout)
@@ -65,10 +65,16 @@ class Avx512Dot(Schedule):
         return fits and super().allows(problem, knobs)
 
     def heuristic(self, problem: Problem) -> Knobs:
-        if problem.batch < 8:
-            tokens = 1 if problem.batch == 1 else 2 if problem.batch < 4 else 4
-            return Knobs(streams=4, tokens=tokens, held=tokens, prefetch=512, unroll=2, panel=32)
-        return Knobs(streams=2, tokens=8, held=8, prefetch=512, unroll=2, panel=16)
+        format = problem.workload.format
+        if problem.batch < 4:
+            tokens = min(problem.batch, 2)
+            return Knobs(
+                streams=4, tokens=tokens, held=tokens, prefetch=1024, unroll=2, panel=96 if tokens == 1 else 32
+            )
+        if problem.batch >= 8 and not 0 < format.group <= 32:  # long spans: few sums are scaled, and many fit
+            return Knobs(streams=2, tokens=8, held=8, prefetch=2048, unroll=2, panel=16)
+        tokens = 32 if problem.batch >= 32 else 4
+        return Knobs(streams=2, tokens=tokens, held=4, prefetch=2048, unroll=2, panel=16)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
         round_to_bytes(sch, layout, self.floats)

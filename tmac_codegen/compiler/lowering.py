@@ -7,11 +7,14 @@ from ..definitions.definition import Definition, Expr, PrimFunc, View
 from ..targets import Target
 from .prefetching import with_prefetches
 from .rewriting import substitute
+from .stack import with_aligned_stack
 
 _LLVM_OPTIONS = {
     "opt-level": 2,
     "fast-math-contract": True,  # fused multiply-adds, and no other liberty with floats
     "cl-opt": [
+        "-x86-machine-combiner:bool=false",  # it would split VNNI's 16-bit dot product in two
+        "-misched-regpressure:bool=false",  # LLVM would reorder to save registers, and spill more
         "-unroll-runtime:bool=false",  # unrolling is the schedule's business
         # These three keep LLVM from calling libc.
         "-disable-loop-idiom-all:bool=true",
@@ -47,9 +50,9 @@ def lower(definition: Definition, function: PrimFunc, symbol: str, target: Targe
         loops.StmtSimplify(),
         loops.RemoveNoOp(),
         loops.ConvertSSA(),
-        loops.LowerIntrin(),
     )
-    return tvm.get_global_func("target.build.llvm")(module, llvm)
+    module[symbol] = with_aligned_stack(module[symbol])
+    return tvm.get_global_func("target.build.llvm")(_apply(module, loops.LowerIntrin()), llvm)
 
 
 def _apply(module: Expr, *passes: Expr) -> Expr:

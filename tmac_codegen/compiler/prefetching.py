@@ -21,9 +21,13 @@ def prefetch(sch: Expr, steps: Expr, layout: Layout, distance: int, steps_a_turn
     which matters: bursts stall, and jumps upset the hardware's own prefetcher. They never fault, even past the end.
     Mark the loop last, since other steps rebuild loops and drop their marks.
     """
-    share = -(-(layout.own_bytes("record") + layout.own_bytes("span")) // layout.steps)
+    share = math.ceil((layout.own_bytes("record") / layout.spans + layout.own_bytes("span")) / layout.steps)
     if distance:
         sch.annotate(steps, _MARK, f"{math.ceil((layout.own_bytes('step') + share) * steps_a_turn)} {share} {distance}")
+
+
+def prefetch_call(address: Expr) -> Expr:
+    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
 
 
 def with_prefetches(function: PrimFunc) -> PrimFunc:
@@ -44,8 +48,7 @@ def _expand(loop: Expr) -> Expr:
 
     def line(ahead: int) -> Expr:
         address = tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, step * share + distance + ahead)
-        call = tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
-        return tirx.IfThenElse(loop.loop_var == ahead // pace, call, None)
+        return tirx.IfThenElse(loop.loop_var == ahead // pace, prefetch_call(address), None)
 
     calls = tirx.stmt_seq(*map(line, range(0, int(loop.extent) * pace, CACHE_LINE)))
     for stream in streams:

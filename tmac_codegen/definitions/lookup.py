@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from ..runtime.layout import Layout
+from ..runtime.layout import Field, Layout
 from . import planes16
 from .definition import Definition, Expr, Tensor, axis, looked_up, nibble
 from .operands import At, Operands
@@ -23,8 +23,55 @@ Term = Callable[[At, Expr], Expr]
 
 
 def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
-    given = Operands(layout, workspace(layout), streams, tokens)
-    return given.sum_over_spans((_two_levels if layout.format.super_group else _one_level)(given))
+    given, wide = Operands(layout, workspace(layout), streams, tokens), layout.name == planes16.NAME
+    if layout.format.super_group:
+        return given.sum_over_spans(_two_levels(given, (_scaled_in_32_bits if wide else _scaled_in_16_bits)(given)))
+    return given.sum_over_spans(_one_level(given, (_found_in_32_bits if wide else _found_in_16_bits)(given)))
+
+
+def _one_level(given: Operands, found: Tensor) -> Term:
+    def term(at: At, row: Expr) -> Expr:
+        base, total = given.workspace("base", at), given.workspace("total", at)
+        product = found[*at, row].astype("float32") + (base - given.real("zeros", at, row) * total)
+        scaled = given.real("scales", at, row) * product
+        return scaled + given.real("offsets", at, row) * total if given.layout.format.offsets else scaled
+
+    return term
+
+
+def _two_levels(given: Operands, scaled: Term) -> Term:
+    """`scaled` is Σ sub-scale · (found + base) over a span's groups."""
+
+    def term(at: At, row: Expr) -> Expr:
+        return given.real("scales", at, row) * scaled(at, row).astype("float32")
+
+    if not given.layout.format.offsets:
+        return term
+    shifted = _weighted(
+        given, "shifted", "sub_offsets", lambda at, *group, row: given.workspace("group_total", at, *group)
+    )
+    return lambda at, row: term(at, row) + given.real("offsets", at, row) * shifted[*at, row].astype("float32")
+
+
+def _unpacked(given: Operands, name: str, field: Field) -> Tensor:
+    """A span's integer scales, for pairs of groups."""
+    layout = given.layout
+
+    def value(at: At, pair: Expr, row: Expr, g: Expr) -> Expr:
+        return given.integer(field, "uint16", at, row, 2 * pair + g) + tirx.const(layout.format.sub_range[0], "int16")
+
+    return given.stage(name, (layout.span // layout.format.group // 2, layout.rows, 2), value)
+
+
+def _weighted(given: Operands, name: str, field: Field, values: Expr) -> Tensor:
+    """Σ sub-scale · value over a span's groups: at most 255 · 15 · 255 · 32, within 32 bits."""
+    sub = _unpacked(given, f"{name}_by", field)
+    pair, g = axis(sub.shape[-3], "pair"), axis(2, "g")
+
+    def value(at: At, row: Expr) -> Expr:
+        return te.sum(values(at, pair, g, row=row).astype("int32") * sub[*at, pair, row, g].astype("int32"), [pair, g])
+
+    return given.stage(name, (given.layout.rows,), value)
 
 
 def _lookups(given: Operands, at: At, slot: Expr, first_step: Expr, steps: int) -> Expr:
@@ -49,67 +96,47 @@ def _found_in_16_bits(given: Operands) -> Tensor:
     return given.stage("wide", (layout.rows,), lambda at, row: found[*at, row_in(row)].astype("int32") & 0xFFFF)
 
 
-def _found_in_32_bits(given: Operands) -> Tensor:
+def _scaled_in_16_bits(given: Operands) -> Term:
+    layout, group = given.layout, given.layout.format.group
+    shape, steps = (layout.span // group // 2, 2, layout.rows), group // layout.step
+    found = given.stage(
+        "found", shape, lambda at, pair, g, slot: _lookups(given, at, slot, (2 * pair + g) * steps, steps)
+    )
+    product = given.stage(
+        "product",
+        shape,
+        lambda at, pair, g, slot: found[*at, pair, g, slot] + given.workspace("group_base", at, pair, g),
+    )
+    scaled = _weighted(given, "scaled", "sub_scales", lambda at, pair, g, row: product[*at, pair, g, row_in(row)])
+    return lambda at, row: scaled[*at, row]
+
+
+def plane_weight(plane: int, sub_scale: Expr | None = None) -> Expr:
+    """What multiplies a plane's entries in 32 bits. It is a signed byte."""
+    return (
+        1 << plane
+        if sub_scale is None
+        else (sub_scale * tirx.const(1 << plane, "int16")).astype("int8").astype("int32")
+    )
+
+
+def _found_in_32_bits(given: Operands, sub_scales: Tensor | None = None) -> Tensor:
     layout, (piece,) = given.layout, given.layout.pieces_of("codes")
     step, table, entry = axis(layout.steps, "step"), axis(layout.step // 4, "table"), axis(16, "entry")
 
     def found(at: At, row: Expr) -> Expr:
         value, planes = given.workspace("tables", at, step, table, entry).astype("int32"), []
+        sub_scale = None if sub_scales is None else sub_scales[*at, step, row, table // 4]
         for plane in range(layout.format.bits):
             byte, shift = piece.locate(8, row, 4 * table, plane)
             index = nibble(given.words(piece, "uint8", at, byte, step), shift)
-            planes.append(looked_up(value, entry, index) * (1 << plane))
+            planes.append(looked_up(value, entry, index) * plane_weight(plane, sub_scale))
         return te.sum(functools.reduce(operator.add, planes), [step, table, entry])
 
     return given.stage("found", (layout.rows,), found)
 
 
-def _one_level(given: Operands) -> Term:
-    layout = given.layout
-    wide = (_found_in_32_bits if layout.name == planes16.NAME else _found_in_16_bits)(given)
-
-    def term(at: At, row: Expr) -> Expr:
-        base, total = given.workspace("base", at), given.workspace("total", at)
-        product = wide[*at, row].astype("float32") + (base - given.real("zeros", at, row) * total)
-        scaled = given.real("scales", at, row) * product
-        return scaled + given.real("offsets", at, row) * total if layout.format.offsets else scaled
-
-    return term
-
-
-def _two_levels(given: Operands) -> Term:
-    layout, format = given.layout, given.layout.format
-    rows, pairs, steps = layout.rows, layout.span // format.group // 2, format.group // layout.step
-
-    def unpacked(field: Expr) -> Expr:
-        def value(at: At, pair: Expr, row: Expr, g: Expr) -> Expr:
-            stored = given.integer(field, "uint16", at, row, 2 * pair + g)
-            return stored + tirx.const(format.sub_range[0], "int16")
-
-        return given.stage(f"{field}_unpacked", (pairs, rows, 2), value)
-
-    def weighted(name: str, field: Expr, values: Expr) -> Expr:
-        """Σ sub-scale · value over a span's groups: at most 255 · 15 · 255 · 32, within 32 bits."""
-        sub, pair, g = unpacked(field), axis(pairs, "pair"), axis(2, "g")
-
-        def value(at: At, row: Expr) -> Expr:
-            return te.sum(values(at, pair, g, row).astype("int32") * sub[*at, pair, row, g].astype("int32"), [pair, g])
-
-        return given.stage(name, (rows,), value)
-
-    found = given.stage(
-        "found", (pairs, 2, rows), lambda at, pair, g, slot: _lookups(given, at, slot, (2 * pair + g) * steps, steps)
-    )
-    product = given.stage(
-        "product",
-        (pairs, 2, rows),
-        lambda at, pair, g, slot: found[*at, pair, g, slot] + given.workspace("group_base", at, 2 * pair + g),
-    )
-    scaled = weighted("scaled", "sub_scales", lambda at, pair, g, row: product[*at, pair, g, row_in(row)])
-    if not format.offsets:
-        return lambda at, row: given.real("scales", at, row) * scaled[*at, row].astype("float32")
-    shifted = weighted("shifted", "sub_offsets", lambda at, pair, g, row: given.workspace("group_total", at, pair, g))
-    return lambda at, row: (
-        given.real("scales", at, row) * scaled[*at, row].astype("float32")
-        + given.real("offsets", at, row) * shifted[*at, row].astype("float32")
-    )
+def _scaled_in_32_bits(given: Operands) -> Term:
+    found = _found_in_32_bits(given, _unpacked(given, "found_by", "sub_scales"))
+    based = _weighted(given, "based", "sub_scales", lambda at, *group, row: given.workspace("group_base", at, *group))
+    return lambda at, row: found[*at, row] + based[*at, row]

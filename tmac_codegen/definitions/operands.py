@@ -1,19 +1,22 @@
 """The arguments of every accumulate kernel, as tensors.
 
     void accumulate(const void *weights, const void *workspace, float *y,
-                    int64_t blocks, int64_t records, int64_t tiles, int64_t y_stride, float zero)
+                    int64_t blocks, int64_t records, int64_t tiles, int64_t token_lines, int64_t y_stride, float zero)
 
-The weights are `streams` runs of `blocks` blocks, one run after another. The batch is `tiles` tiles of `tokens`.
+The weights are `streams` runs of `blocks` blocks, one run after another. The batch is `tiles` tiles of `tokens`,
+whose workspaces lie `token_lines` cache lines apart.
 """
 
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 from tvm import te, tirx
 
-from ..runtime.layout import LEVELS, Field, Layout, Piece, digits
+from ..runtime.layout import LEVELS, Field, Layout, Piece
 from .definition import Definition, Expr, Tensor, View, axis, size
 from .workspace import Workspace
 
@@ -37,7 +40,8 @@ class At(NamedTuple):
 class Operands:
     def __init__(self, layout: Layout, workspace: Workspace, streams: int, tokens: int) -> None:
         self.layout, self._workspace, self.streams, self.tokens = layout, workspace, streams, tokens
-        self.blocks, self.records, self.tiles, self.y_stride = map(size, ("blocks", "records", "tiles", "y_stride"))
+        self.blocks, self.records, self.tiles = map(size, ("blocks", "records", "tiles"))
+        self.token_lines, self.y_stride = size("token_lines"), size("y_stride")
         self.zero = te.var("zero", "float32")
         self._views: dict[str, View] = {}
 
@@ -57,11 +61,12 @@ class Operands:
 
     def workspace(self, part: str, at: At, *index: Expr) -> Expr:
         """A value that the precompute left."""
-        spans = self.records * self.layout.spans
         if part not in self._views:
             shape, dtype = self._workspace.parts[part]
             tensor = te.placeholder((self.tiles, self.records, self.layout.spans, self.tokens, *shape), dtype, part)
-            self._views[part] = self._workspace.view(tensor, spans * self.tokens, self.layout.spans, 1, spans)
+            view, line = self._workspace.view(tensor, self.layout.spans, 1), 64 // np.dtype(dtype).itemsize
+            token = self.token_lines * line
+            self._views[part] = replace(view, strides=[token * self.tokens, *view.strides, token])
         return self._views[part].tensor[at.tile, at.record, at.span, at.token, *index]
 
     def words(self, piece: Piece, dtype: str, at: At, word: Expr, step: Expr = 0) -> Expr:
@@ -83,7 +88,9 @@ class Operands:
         parts = []
         for piece in self.layout.pieces_of(field):
             # Neighbouring bytes are widened as they are loaded, which is quicker than shifting them out of words.
-            read_as = "uint8" if piece.digits[-2:] == digits(f"row/1:{self.layout.rows} bit/1:8") else dtype
+            row_bytes = piece.locate(8, row=1)[0]
+            is_narrow = piece.nbytes == row_bytes * self.layout.rows and row_bytes <= 2
+            read_as = "uint8" if is_narrow else dtype
             word, shift = piece.locate(int(read_as.removeprefix("uint")), row, item)
             mask, first = (tirx.const(value, dtype) for value in ((1 << piece.extent("bit")) - 1, piece.first_bit))
             value = self.words(piece, read_as, at, word, step).astype(dtype)
@@ -113,5 +120,5 @@ class Operands:
 
         y = te.compute((self.tiles, self.tokens, self.streams, self.blocks, self.layout.rows), output, "y")
         views = [*self._views.values(), View(y, "y", 0, [self.y_stride * self.tokens, self.y_stride])]
-        scalars = [self.blocks, self.records, self.tiles, self.y_stride, self.zero]
+        scalars = [self.blocks, self.records, self.tiles, self.token_lines, self.y_stride, self.zero]
         return Definition(("weights", "workspace", "y"), scalars, views)

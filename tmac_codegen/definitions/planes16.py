@@ -9,16 +9,17 @@ one of the step's eight tables. Each row has a 32-bit lane, so that one dot prod
     row            0                       1          15
 
     record      | scales | zeros | offsets | span | span | ...
-    span        | step | step | ...
+    span        | sub-scales | sub-offsets | step | step | ...
     step        | plane 0 | plane 1 | ...
 
-Expand-and-dot reads it too: one bit of each of a row's four bytes makes a quad of inputs that lie four apart.
+Expand-and-dot reads its one-level formats too: one bit from each of a row's four bytes makes a quad of inputs
+that lie four apart.
 """
 
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
-from ..runtime.layout import Layout, Piece, digits
-from .fields import LONGEST_SPAN, best_span, scales_and_zeros
+from ..runtime.layout import Field, Layout, Piece, digits
+from .fields import LONGEST_SPAN, best_span, powers_of_two, scales_and_zeros, stored_sub_bits
 
 NAME = "planes16"
 ROWS = 16
@@ -26,12 +27,35 @@ STEP = 32
 
 
 def planes16(format: Format) -> Layout:
-    if format.codebook or format.bits > 4 or format.super_group or format.group % STEP:
+    if format.codebook or format.bits > 4 or (format.super_group or format.group) % STEP:
         raise TmacError(
-            f"{format} has no kernel: lookup in 64-byte vectors needs 1 to 4 bits, one level of scales, "
-            f"no codebook, and groups of a multiple of {STEP}"
+            f"{format} has no kernel: lookup in 64-byte vectors needs 1 to 4 bits, no codebook, "
+            f"and groups of a multiple of {STEP}"
         )
-    inputs = format.group or LONGEST_SPAN
-    codes = Piece("codes", "step", digits(f"bit/1:{format.bits} row/1:16 item/4:4 item/16:2 item/1:4"))
-    span = best_span(inputs, STEP, LONGEST_SPAN)
-    return Layout(NAME, format, ROWS, inputs, span, STEP, (*scales_and_zeros(format, ROWS), codes))
+    inputs, pieces = format.super_group or format.group or LONGEST_SPAN, scales_and_zeros(format, ROWS)
+    if format.super_group:
+        _check_two_levels(format)
+        pieces += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
+    pieces.append(Piece("codes", "step", digits(f"bit/1:{format.bits} row/1:16 item/4:4 item/16:2 item/1:4")))
+    return Layout(NAME, format, ROWS, inputs, best_span(inputs, STEP, LONGEST_SPAN), STEP, tuple(pieces))
+
+
+def _check_two_levels(format: Format) -> None:
+    """A group is half a step, and its integer scale rides in the signed byte that weights each plane."""
+    lowest, highest = (sub << format.bits - 1 for sub in format.sub_range)
+    shaped = format.group == STEP // 2 and format.super_group % LONGEST_SPAN == 0
+    if not (shaped and format.zeros == "constant" and format.bits > 1 and lowest >= -128 and highest <= 127):
+        raise TmacError(
+            f"{format} has no kernel: two-level lookup in 64-byte vectors needs at least 2 bits, small integer scales "
+            f"on groups of {STEP // 2}, super-groups of a multiple of {LONGEST_SPAN}, and a constant zero point"
+        )
+
+
+def _sub_scales(field: Field, format: Format) -> list[Piece]:
+    """A word for each row and each half of a step. The span's four steps fill it, and then the next vector."""
+    pieces = []
+    for first, bits in powers_of_two(stored_sub_bits(format)):
+        steps = min(4, 16 // bits)
+        order = f"item/{2 * steps}:{4 // steps} row/1:16 item/1:2 item/2:{steps} bit/1:{bits}"
+        pieces.append(Piece(field, "span", digits(order), first))
+    return pieces

@@ -26,10 +26,12 @@ LARGEST_MEAN = 63  # four such magnitudes add up to at most 254 once each is rou
 
 def workspace(layout: Layout) -> Workspace:
     parts = {"tables": ((layout.steps, layout.step // RUN, 16), "uint8"), "unit": ((), "float32")}
-    if not layout.format.super_group:
-        return Workspace(parts | {"base": ((), "float32"), "total": ((), "float32")})
-    groups = layout.span // layout.format.group
-    return Workspace(parts | {"group_base": ((groups,), "int16"), "group_total": ((groups // 2, 2), "int16")})
+    if layout.format.super_group:
+        pairs = layout.span // layout.format.group // 2
+        parts |= {"group_base": ((pairs, 2), "int16"), "group_total": ((pairs, 2), "int16")}
+    else:
+        parts |= {"base": ((), "float32"), "total": ((), "float32")}
+    return Workspace(parts, alignment=2 * layout.step)  # half a step's tables are loaded at once
 
 
 def table_entry(q: Callable[[int], Expr], index: Expr) -> Expr:
@@ -54,11 +56,11 @@ def precompute(layout: Layout) -> Definition:
     net = te.compute((spans, groups), lambda s, g: te.sum(q[s, g * width + j], j), "net")
     low = te.compute((spans, groups), lambda s, g: te.sum(tirx.min(q[s, g * width + k], 0), k), "low")
     if format.super_group:
-        base = te.compute(
-            (spans, groups),
-            lambda s, g: (low[s, g] * top - net[s, g] * format.fixed_zero).astype("int16"),
-            "group_base",
-        )
+
+        def group_base(s: Expr, p: Expr, g: Expr) -> Expr:
+            return (low[s, 2 * p + g] * top - net[s, 2 * p + g] * format.fixed_zero).astype("int16")
+
+        base = te.compute((spans, groups // 2, 2), group_base, "group_base")
         total = te.compute((spans, groups // 2, 2), lambda s, p, g: net[s, 2 * p + g].astype("int16"), "group_total")
     else:
         base = te.compute((spans,), lambda s: (low[s, 0] * top).astype("float32"), "base")

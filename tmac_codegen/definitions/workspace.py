@@ -11,13 +11,14 @@ from .definition import Expr, Tensor, View
 
 @dataclass(frozen=True)
 class Workspace:
-    """`parts` gives each one's shape and type. They lie one after another, and a span is padded to 16 bytes."""
+    """`parts` gives each one's shape and type. They lie one after another, and a span is padded to `alignment`."""
 
     parts: Mapping[str, tuple[tuple[int, ...], str]]
+    alignment: int = 16
 
     @property
     def span_bytes(self) -> int:
-        return -(-sum(map(self._nbytes, self.parts)) // 16) * 16
+        return -(-sum(map(self._nbytes, self.parts)) // self.alignment) * self.alignment
 
     def view(self, tensor: Tensor, *spans_apart: Expr) -> View:
         """Places the part of the tensor's name. Its leading axes step over the given numbers of spans."""

@@ -10,7 +10,7 @@ from ..definitions.definition import Expr, looked_up, nibble
 from ..definitions.dot import pair_sum
 from ..definitions.planes32 import row_in
 from ..definitions.tables import table_entry
-from .instruction import Instruction, load, splat
+from .instruction import Instruction, load, settled, splat
 
 
 def vpshufb(table: Expr, index: Expr) -> Expr:
@@ -35,12 +35,6 @@ def vpunpck(first: Expr, second: Expr, high: int) -> Expr:
     lanes = first.ty.dtype.lanes
     taken = [half * lanes // 2 + high * lanes // 4 + i for half in (0, 1) for i in range(lanes // 4)]
     return tirx.Shuffle([first, second], [source + i for i in taken for source in (0, lanes)])
-
-
-def settled(sums: Expr) -> Expr:
-    """Emits nothing, but stops LLVM from regrouping a long chain of adds, which would spill."""
-    fenced = tirx.call_llvm_pure_intrin("float32x8", "llvm.arithmetic.fence", tirx.reinterpret("float32x8", sums))
-    return tirx.reinterpret(str(sums.ty), fenced)
 
 
 @functools.cache

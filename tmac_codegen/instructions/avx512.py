@@ -8,8 +8,9 @@ from dataclasses import replace
 from tvm import tirx
 
 from ..definitions.definition import Expr, looked_up, nibble
+from ..definitions.lookup import plane_weight
 from . import avx2
-from .instruction import Instruction, load, splat
+from .instruction import Instruction, load, settled, splat
 from .vnni import vpdpbusd
 
 
@@ -25,28 +26,52 @@ def vpermb(table: Expr, index: Expr) -> Expr:
 
 
 @functools.cache
-def lookup(bits: int) -> Instruction:
-    """One step, 32 inputs, of every plane of 16 rows. One permute looks in four tables."""
+def lookup(bits: int, scaled: bool = False) -> Instruction:
+    """One step, 32 inputs, of every plane of 16 rows. One permute looks in four tables.
 
-    def meaning(codes: Expr, tables: Expr, row: Expr, table: Expr, entry: Expr) -> Expr:
-        value = tables[table, entry].astype("int32")
+    If `scaled`, each half of the step has an integer scale for each row.
+    """
+
+    def meaning(codes: Expr, tables: Expr, *rest: Expr) -> Expr:
+        *scales, row, table, entry = rest
+        value, scale = tables[table, entry].astype("int32"), scales[0][row, table // 4] if scaled else None
         indices = (nibble(codes[64 * plane + 4 * row + table % 4], table // 4 * 4) for plane in range(bits))
-        terms = (looked_up(value, entry, index) * (1 << plane) for plane, index in enumerate(indices))
+        terms = (looked_up(value, entry, index) * plane_weight(plane, scale) for plane, index in enumerate(indices))
         return functools.reduce(operator.add, terms)
 
-    def code(sums: Expr, codes: Expr, tables: Expr) -> Iterator[Expr]:
+    def code(sums: Expr, codes: Expr, tables: Expr, *scales: Expr) -> Iterator[Expr]:
         total = load(sums, 0, 16)
-        for plane in range(bits):
-            words = tirx.reinterpret("int32x16", load(codes, 64 * plane, 64))
-            for half in (0, 1):
-                low = words >> splat(4 * half, "int32", 16) & splat(0x0F0F0F0F, "int32", 16)
-                index = tirx.reinterpret("uint8x64", low | splat(0x30201000, "int32", 16))
-                total = vpdpbusd(total, vpermb(load(tables, 64 * half, 64), index), splat(1 << plane, "int8", 64))
+        for half in (0, 1):
+            weights = splat(1, "int8", 64)
+            if scaled:
+                low_bytes = [lane // 4 * 4 + 2 * half for lane in range(64)]
+                weights = settled(tirx.Shuffle([tirx.reinterpret("int8x64", load(scales[0], 0, 32))], low_bytes))
+            for plane in range(bits):
+                words = tirx.reinterpret("int32x16", load(codes, 64 * plane, 64))
+                nibbles = words >> splat(4 * half, "int32", 16) & splat(0x0F0F0F0F, "int32", 16)
+                index = tirx.reinterpret("uint8x64", nibbles | splat(0x30201000, "int32", 16))
+                total = vpdpbusd(total, vpermb(load(tables, 64 * half, 64), index), weights)
+                weights = weights + weights
         yield total
 
     operands = {"sums": ((16,), "int32"), "codes": ((64 * bits,), "uint8"), "tables": ((8, 16), "uint8")}
-    return Instruction(f"avx512_lookup{bits}", operands, meaning, code, (8, 16))
+    scales = {"scales": ((16, 2), "int16")} if scaled else {}
+    return Instruction(f"avx512_lookup{bits}{'_scaled' * scaled}", operands | scales, meaning, code, (8, 16))
 
+
+def _weigh_pair(sums: Expr, values: Expr, scales: Expr) -> Iterator[Expr]:
+    pair = tirx.reinterpret("int16x32", tirx.Broadcast(tirx.reinterpret("int32", load(values, 0, 2)), 16))
+    operands = load(sums, 0, 16), load(scales, 0, 32), pair
+    yield tirx.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.vpdpwssd.512", *operands)
+
+
+WEIGH_PAIR = Instruction(
+    "avx512_weigh_pair",
+    {"sums": ((16,), "int32"), "values": ((2,), "int16"), "scales": ((16, 2), "int16")},
+    sums=(2,),
+    meaning=lambda values, scales, row, g: values[g].astype("int32") * scales[row, g].astype("int32"),
+    code=_weigh_pair,
+)
 
 FOUR_TABLES = avx2.tables_by_packing(4, "llvm.x86.avx512.packssdw.512", "llvm.x86.avx512.packuswb.512")
 

@@ -101,6 +101,13 @@ def splat(value: int, dtype: str, lanes: int) -> Expr:
     return tirx.Broadcast(tirx.const(value, dtype), lanes)
 
 
+def settled(vector: Expr) -> Expr:
+    """Emits nothing, but stops LLVM from rearranging across it. It would regroup a long chain of adds, and spill."""
+    floats = f"float32x{vector.ty.dtype.bits * vector.ty.dtype.lanes // 32}"
+    fenced = tirx.call_llvm_pure_intrin(floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, vector))
+    return tirx.reinterpret(str(vector.ty), fenced)
+
+
 def _lanes(buffer: Expr, start: int, lanes: int) -> list[Expr]:
     index: list[Expr] = []
     for extent in reversed(buffer.shape):

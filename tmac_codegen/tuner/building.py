@@ -34,7 +34,9 @@ def untuned(rivals: Lineup, problem: Problem) -> Candidate:
 def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
     """A whole library, so that a candidate is timed exactly as it would be used."""
     left, choices = problem.batch % candidate.knobs["tokens"], []
-    for batch in (batch for batch in BATCH_RANGES if batch <= max(1, left) and batch < problem.batch):  # for the tokens left over
+    for batch in (
+        batch for batch in BATCH_RANGES if batch <= max(1, left) and batch < problem.batch
+    ):  # for the tokens left over
         choices.append(Choice(batch, *untuned(rivals, replace(problem, batch=batch)), ""))
     choices.append(Choice(problem.batch, *candidate, ""))
     plan = Plan(problem.workload.outputs, problem.workload.inputs, problem.threads, choices)

@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct kernel {
   void (*run)(const void *weights, const void *workspace, float *y, int64_t blocks, int64_t records, int64_t tiles,
-              int64_t y_stride, float zero);
+              int64_t token_lines, int64_t y_stride, float zero);
   int streams, tokens;
   const tables *tables;
   const struct kernel *plainest; /* one stream and one token, from the same tables */

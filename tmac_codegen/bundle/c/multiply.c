@@ -29,8 +29,9 @@ static const choice *choose(const tmac_layer *layer, int64_t batch) {
   return c;
 }
 
+/* An odd number of cache lines, so that a tile's tokens fall in different sets of the cache. */
 static int64_t token_bytes(const tmac_layer *layer, const kernel *k) {
-  return records_of(layer) * layout_of(layer)->spans * k->tables->span_bytes;
+  return (ceil_div(records_of(layer) * layout_of(layer)->spans * k->tables->span_bytes, ALIGNMENT) | 1) * ALIGNMENT;
 }
 
 /* A batch is cut into stretches: as many whole tiles as its kernel takes, then the same for what is left, as if that
@@ -116,16 +117,17 @@ static void multiply_panel(const job *j, int64_t first, int64_t end) {
   const int64_t whole = least(end, layer->outputs / rows);
 
   for (stretch s = {.tables = j->tokens}; next_stretch(j, &s);) {
-    const kernel *k = s.kernel;
-    const int64_t each = (whole - first) / k->streams, rest = first + each * k->streams, stride = j->y_stride;
+    const kernel *k = s.kernel, *plain = k->plainest;
+    const int64_t each = (whole - first) / k->streams, rest = first + each * k->streams;
+    const int64_t tiles = s.tokens / k->tokens, lines = s.token_bytes / ALIGNMENT, stride = j->y_stride;
+    const float zero = head->zero;
     float *y = j->y + s.first * stride;
-    if (each)
-      k->run(weights + first * bytes, s.tables, y + first * rows, each, records, s.tokens / k->tokens, stride, head->zero);
+    if (each) k->run(weights + first * bytes, s.tables, y + first * rows, each, records, tiles, lines, stride, zero);
     if (rest < whole)
-      k->plainest->run(weights + rest * bytes, s.tables, y + rest * rows, whole - rest, records, s.tokens, stride, head->zero);
+      plain->run(weights + rest * bytes, s.tables, y + rest * rows, whole - rest, records, s.tokens, lines, stride, zero);
     for (int64_t token = 0; whole < end && token < s.tokens; token++) {
       float last[MAX_ROWS];
-      k->plainest->run(weights + whole * bytes, s.tables + token * s.token_bytes, last, 1, records, 1, rows, head->zero);
+      plain->run(weights + whole * bytes, s.tables + token * s.token_bytes, last, 1, records, 1, lines, rows, zero);
       for (int64_t i = whole * rows; i < layer->outputs; i++) y[token * stride + i] = last[i - whole * rows];
     }
   }
@@ -156,7 +158,9 @@ static void multiply(job *j, int64_t first_output, int64_t outputs, tmac_pool *p
   j->first = first_output / rows, j->end = ceil_div(first_output + outputs, rows);
   const int64_t blocks = j->end - j->first;
   if (!outputs || !j->batch) return;
-  j->share = least(chosen->panel / streams, ceil_div(blocks, threads * streams)) * streams;
+  /* As few equal panels as the knob allows, and the same number for each thread. */
+  const int64_t panels = ceil_div(blocks, chosen->panel * threads) * threads;
+  j->share = ceil_div(blocks, panels * streams) * streams;
   run(pool, threads, multiply_share, j, ceil_div(blocks, j->share));
 }
 
