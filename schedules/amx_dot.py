@@ -28,7 +28,7 @@ class AmxDot(Avx512Dot):
     knobs: ClassVar = {
         "streams": (2,),
         "tokens": (16, 32),
-        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),  # bytes ahead
         "panel": (4, 8, 16, 32, 96),
     }
 

@@ -34,7 +34,7 @@ class Avx2Dot(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "tokens": (1, 2, 3, 4, 8, 12, 16),
         "held": (1, 2, 3, 4),  # tokens whose sums are in registers together
-        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),  # bytes ahead
         "unroll": (1, 2, 4),  # steps
         "panel": (8, 16, 32, 96, 8192),
     }
@@ -61,10 +61,11 @@ class Avx2Dot(Schedule):
         return fits and super().allows(problem, knobs)
 
     def heuristic(self, problem: Problem) -> Knobs:
-        if problem.batch < 16:
-            tokens = 1 if problem.batch == 1 else 2 if problem.batch < 4 else 4
-            return Knobs(streams=4, tokens=tokens, held=tokens, prefetch=512, unroll=2, panel=32)
-        return Knobs(streams=1, tokens=16, held=4, prefetch=512, unroll=4, panel=8)
+        if problem.batch == 1:
+            return Knobs(streams=4, tokens=1, held=1, prefetch=512, unroll=2, panel=32)
+        if problem.batch < 4:
+            return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
+        return Knobs(streams=1, tokens=4 if problem.batch < 16 else 16, held=4, prefetch=4096, unroll=2, panel=8)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
         round_to_bytes(sch, layout, FLOATS, paired=True)

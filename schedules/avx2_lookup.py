@@ -37,7 +37,7 @@ class Avx2Lookup(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "held": (1, 2, 3, 4),  # streams whose sums are in registers together
         "tokens": (1, 2, 3, 4, 5),
-        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),  # bytes ahead
         "unroll": (1, 2, 4, 8),  # steps
         "panel": (4, 8, 16, 48, 4096),
     }
@@ -51,11 +51,9 @@ class Avx2Lookup(Schedule):
         return fits and super().allows(problem, knobs)
 
     def heuristic(self, problem: Problem) -> Knobs:
-        if problem.batch == 1:
-            return Knobs(streams=4, held=1, tokens=1, prefetch=512, unroll=2, panel=16)
         if problem.batch < 4:
-            return Knobs(streams=4, held=1, tokens=2, prefetch=512, unroll=2, panel=16)
-        return Knobs(streams=1, held=1, tokens=4, prefetch=0, unroll=1, panel=4)
+            return Knobs(streams=4, held=1, tokens=min(problem.batch, 2), prefetch=512, unroll=2, panel=16)
+        return Knobs(streams=1, held=1, tokens=4, prefetch=2048, unroll=1, panel=4)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
         round_by_spans(sch, tables.RUN, FLOATS, "low")

@@ -31,7 +31,7 @@ class Avx512Dot(Schedule):
         "streams": (1, 2, 3, 4, 6, 8),
         "tokens": (1, 2, 3, 4, 6, 8, 16, 32),
         "held": (1, 2, 3, 4, 6, 8),  # tokens whose sums are in registers together
-        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),  # bytes ahead
         "unroll": (1, 2, 4),  # steps
         "panel": (8, 16, 32, 96, 8192),
     }
@@ -69,7 +69,7 @@ class Avx512Dot(Schedule):
         if problem.batch < 4:
             tokens = min(problem.batch, 2)
             return Knobs(
-                streams=4, tokens=tokens, held=tokens, prefetch=1024, unroll=2, panel=96 if tokens == 1 else 32
+                streams=4, tokens=tokens, held=tokens, prefetch=2048, unroll=2, panel=96 if tokens == 1 else 32
             )
         if problem.batch >= 8 and not 0 < format.group <= 32:  # long spans: few sums are scaled, and many fit
             return Knobs(streams=2, tokens=8, held=8, prefetch=2048, unroll=2, panel=16)

@@ -34,7 +34,7 @@ class Avx512Lookup(Schedule):
     knobs: ClassVar = {
         "streams": (1, 2, 3, 4, 6, 8),
         "tokens": (1, 2, 3, 4, 6, 8, 16),
-        "prefetch": (0, 256, 512, 1024, 2048, 4096),  # bytes ahead
+        "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),  # bytes ahead
         "unroll": (1, 2, 4),  # steps
         "panel": (8, 16, 32, 96, 8192),
     }
@@ -50,7 +50,7 @@ class Avx512Lookup(Schedule):
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch == 1:
-            return Knobs(streams=4, tokens=1, prefetch=1024, unroll=2, panel=96)
+            return Knobs(streams=4, tokens=1, prefetch=2048, unroll=2, panel=96)
         if problem.batch < 4:
             return Knobs(streams=2, tokens=2, prefetch=2048, unroll=1, panel=32)
         if problem.batch < 8 or problem.workload.format.bits == 1:

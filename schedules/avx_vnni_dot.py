@@ -15,13 +15,13 @@ class AvxVnniDot(Avx512Dot):
     look_up_codebook = avx2.LOOK_UP_CODEBOOK
 
     def preference(self, format: Format, batch: int) -> int:
-        return 60 if format.bits >= 3 else 20
+        return 60 if format.bits >= (4 if format.super_group else 3) else 20
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch < 4:
             tokens = min(problem.batch, 2)
-            return Knobs(streams=4 // tokens, tokens=tokens, held=tokens, prefetch=512, unroll=2, panel=32)
-        return Knobs(streams=1, tokens=4 if problem.batch < 16 else 16, held=4, prefetch=512, unroll=2, panel=16)
+            return Knobs(streams=4 // tokens, tokens=tokens, held=tokens, prefetch=1024, unroll=2, panel=32)
+        return Knobs(streams=1, tokens=4 if problem.batch < 16 else 16, held=4, prefetch=4096, unroll=2, panel=16)
 
 
 schedule = AvxVnniDot()

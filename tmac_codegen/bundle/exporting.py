@@ -8,7 +8,6 @@ from pathlib import Path
 from ..registry import find_schedule
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
-from ..runtime.library import Library
 from ..schedule import Schedule
 from ..selection import Named, Selection, select
 from ..targets import Target, bundle_targets
@@ -52,8 +51,6 @@ def export(
     selection = select(workloads, targets)
     if weights and len(selection.models) != 1:
         raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
-    if weights and not any(each.runs_here for each in targets):
-        raise TmacError(f"packing weights needs a CPU that runs {targets[-1].name}: add `host` to the targets")
     if schedule:  # a fallback that it doesn't serve is left out
         served = [each for each in targets if each.name in find_schedule(schedule).targets]
         targets = served or targets
@@ -70,5 +67,7 @@ def export(
         if weights:
             ((model, names),) = selection.models
             total = sum(model.layers[name].nbytes for name in names)
-            model_weights.write(draft / model_weights.NAME, Library(draft), model, names, lambda n: progress(n, total))
+            model_weights.write(
+                draft / model_weights.NAME, model_weights.packer(entries), model, names, lambda n: progress(n, total)
+            )
     return Bundle(Path(output), entries, selection, [each.name for each in targets if not each.runs_here])

@@ -53,12 +53,16 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
+def check_destination(folder: Path, name: str, files: Iterable[str]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise TmacError(f"{folder} is a file: name a folder for the bundle")
+    _refuse_to_overwrite(folder, name, [folder / file for file in files])
+
+
 @contextlib.contextmanager
 def staging(folder: Path, name: str, files: Iterable[str]) -> Iterator[Path]:
     """A draft of the folder. If the block succeeds, its files replace an earlier export's, and no others."""
-    if folder.exists() and not folder.is_dir():
-        raise TmacError(f"{folder} is a file: name a folder for the bundle")
-    _refuse_to_overwrite(folder, name, [folder / file for file in files])  # before the work, as well as after it
+    check_destination(folder, name, files)  # before the work, as well as after it
     folder.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder))
     try:

@@ -12,9 +12,23 @@ from ..runtime import store
 from ..runtime.abi import HEADER, HEADER_BYTES
 from ..runtime.library import Library
 from ..runtime.packed import Packed, header
+from .contents import Choice, Entry, Plan
+from .linking import link
 
 NAME = "weights.safetensors"
 _WEIGHTS_AT_ONCE = 1 << 23
+
+
+def packer(entries: Sequence[Entry]) -> Library:
+    """Packs for the bundle's best target, whether or not this CPU can run it."""
+    best = entries[0].target
+    plain = [
+        Entry(best.emulation(), entry.layout, [Plan(1, 1, 1, [Choice(1, schedule, schedule.plainest(), "")])])
+        for entry in entries
+        if entry.target == best
+        for schedule in [entry.plans[0].choices[0].schedule]
+    ]
+    return Library.in_memory(link(plain, "tmac", static=False))
 
 
 def write(path: Path, library: Library, model: Model, names: Sequence[str], progress: Callable[[int], object]) -> None:

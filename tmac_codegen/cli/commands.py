@@ -6,9 +6,10 @@ import shlex
 import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
 from ..knobs import Problem
-from ..runtime import cpu
+from ..runtime import cpu, manifest
 from ..runtime.errors import TmacError
 from ..runtime.pool import default_threads
 from ..targets import TARGETS, find_target
@@ -27,12 +28,15 @@ def targets(options: Namespace) -> None:
 
 
 def tune(options: Namespace) -> None:
+    from ..bundle import folder
     from ..bundle.exporting import export
     from ..records import log_path
     from ..selection import select
     from ..tuner import tuning
 
     selection = select(options.workloads, [find_target(options.target)])
+    if options.output:
+        folder.check_destination(Path(options.output), "tmac", [manifest.NAME, *folder.companions("tmac")])
     printing.uncovered(selection)
     last_line = time.monotonic()
     with printing.bar() as bar:

@@ -10,7 +10,6 @@ from .rewriting import substitute
 from .stack import with_aligned_stack
 
 _LLVM_OPTIONS = {
-    "opt-level": 2,
     "fast-math-contract": True,  # fused multiply-adds, and no other liberty with floats
     "cl-opt": [
         "-x86-machine-combiner:bool=false",  # it would split VNNI's 16-bit dot product in two
@@ -27,7 +26,7 @@ _LLVM_OPTIONS = {
 def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target) -> Expr:
     """Returns TVM's module of LLVM code."""
     machine = {"mtriple": target.triple, "mcpu": target.cpu, "mattr": [f"+{name}" for name in target.attributes]}
-    llvm = tvm.target.Target({"kind": "llvm", **machine, **_LLVM_OPTIONS})
+    llvm = tvm.target.Target({"kind": "llvm", "opt-level": 1 if target.emulated else 2, **machine, **_LLVM_OPTIONS})
     llvm, blocks, loops = llvm.with_host(llvm), s_tir.transform, tirx.transform
     module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
     module = _apply(

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tvm import s_tir, tirx
 
 from ..definitions.definition import Expr
-from .instruction import Instruction, load
+from .instruction import Instruction, load, splat
 
 ROWS, ROW_BYTES = 16, 64  # palette 1's limits
 _SUMS, _ACTIVATIONS, _CODES = 0, 4, 6  # the first of the registers for each
@@ -30,13 +30,22 @@ def _call(name: str, *arguments: Expr) -> Expr:
 
 
 def _configured(quads: int, kernel: Expr) -> Expr:
-    """Each call configures its own thread's tiles, and releases them, so that switching threads stays cheap."""
-    words = tirx.decl_buffer([16], "uint32", "tile_configuration")
-    values = enumerate(struct.unpack("<16I", configuration(quads)))
-    stores = (tirx.BufferStore(words, tirx.const(value, "uint32"), [index]) for index, value in values)
-    body = tirx.stmt_seq(*stores, _call("ldtilecfg", tirx.address_of(words[0])))
-    block = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "configure", body, alloc_buffers=[words]))
-    return tirx.stmt_seq(block, kernel, _call("tilerelease"))
+    """Each call configures its own thread's tiles and releases them, so that switching threads stays cheap.
+
+    It then restores the caller's configuration, if there was one: ggml, for one, loads its own only once a thread.
+    """
+    ours, callers = (tirx.decl_buffer([16], "uint32", name) for name in ("our_tiles", "callers_tiles"))
+    words = [tirx.const(word, "uint32") for word in struct.unpack("<16I", configuration(quads))]
+    body = tirx.stmt_seq(
+        tirx.BufferStore(ours, tirx.Shuffle(words, list(range(16))), [tirx.Ramp(0, 1, 16)]),
+        tirx.BufferStore(callers, splat(0, "uint32", 16), [tirx.Ramp(0, 1, 16)]),
+        _call("sttilecfg", tirx.address_of(callers[0])),
+        _call("ldtilecfg", tirx.address_of(ours[0])),
+        kernel,
+        _call("tilerelease"),
+        _call("ldtilecfg", tirx.address_of(callers[0])),
+    )
+    return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "configured", body, alloc_buffers=[ours, callers]))
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from ..workloads import Workload
 
 _MOST_COPIES = 4096  # so layers under 64 KB are timed from a cache
 # Streams, and the bytes ahead that each prefetches.
-_READERS = (1, 0), (1, 4096), (2, 512), (2, 2048), (4, 0), (4, 512), (4, 2048), (8, 0), (8, 1024)
+_READERS = (1, 0), (1, 8192), (2, 1024), (2, 4096), (4, 0), (4, 512), (4, 2048), (8, 0), (8, 1024)
 _LARGEST_LAYER = 1 << 32  # in weights, or in activations of a batch
 
 
