@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, settings
 
 # Set on import, so that it holds while tests are collected, and in every process that they start.
 _home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=True)
-os.environ["TMAC_HOME"] = _home.name
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's, and so its cache
+    os.environ["TMAC_HOME"] = _home.name
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -16,10 +16,12 @@ from tmac_codegen.bench.ggml_encoding import encode
 from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.quantization import quantize
 from tmac_codegen.runtime.weights import QuantizedWeights
+from tmac_codegen.targets import TARGETS
 
 # Each format, and the ggml type that holds it. The last two use all four codes, with the zero point mirrored.
 GGML_TYPES = {
     **{name: name for name in ("Q1_0", "Q2_0", "TQ2_0", "Q4_0", "Q4_1", "Q2_K", "Q3_K", "Q4_K")},
+    **{name: name for name in ("Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")},
     "w2g64": "Q2_0",
     "w2g256": "TQ2_0",
 }
@@ -162,7 +164,7 @@ def test_activations_of_the_wrong_width_are_refused(peer: ModuleType) -> None:
 def test_a_build_without_the_hosts_simd_is_refused(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(llama_cpp.library(), "ggml_cpu_has_avx2", lambda: 0)
     with pytest.raises(TmacError, match="without AVX2"):
-        checked(llama_cpp, weights_of("Q4_0"))
+        llama_cpp.require_baseline(TARGETS["avx2"])
 
 
 class HeapInfo(ctypes.Structure):

@@ -1,0 +1,155 @@
+"""Every schedule on every layout that it reads, with a library and sample weights for each."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from tmac_codegen import Format, QuantizedWeights, TmacError, quantize, reference, registry
+from tmac_codegen.bundle.choosing import BATCH_RANGES
+from tmac_codegen.bundle.contents import Choice, Entry, Plan
+from tmac_codegen.bundle.linking import link
+from tmac_codegen.knobs import Problem
+from tmac_codegen.runtime import Library, reals
+from tmac_codegen.runtime.formats import GGUF_TYPES
+from tmac_codegen.runtime.layout import Layout
+from tmac_codegen.schedule import Schedule
+from tmac_codegen.targets import TARGETS, Target
+from tmac_codegen.workloads import Workload
+
+GAUSSIAN_BOUND, GENERAL_BOUND = 1.2e-4, 5e-4
+
+FORMATS = [
+    *GGUF_TYPES,
+    *("w1g32z", "w1g64r", "w1g256o"),
+    *("w2g128z", "w2g16r", "w2g32o"),
+    *("w3g128", "w3g128z", "w3g256r", "w3g64o"),
+    *("w4g128z", "w4g64r", "w4g16", "w4g256zo", "w6g64z", "w7g32", "w8g128z"),
+    *("w2g64ro-f32", "w4g128-f32", "w3g32ro-bf16"),
+    *("w2grow", "w4growzo", "w3g100z", "w4g7", "w2g1000o"),
+    *("w4g32o-k256u8", "w4g32-k128s8", "w1g16o-k128u2-f32"),  # the widest and the narrowest sub-scales
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    target: Target
+    schedule: Schedule
+    layout: Layout
+
+    def __str__(self):
+        return f"{'emulated-' * self.target.emulated}{self.schedule.name}-{self.layout.name}-{self.format}"
+
+    @property
+    def format(self):
+        return self.layout.format
+
+    @property
+    def lineup(self):
+        return registry.Lineup(self.target, self.layout, (self.schedule,))
+
+
+def serves(schedule, format):
+    try:
+        schedule.layout(format)
+    except TmacError:
+        return False
+    return True
+
+
+def cases_of(target, schedule):
+    """Each format in the schedule's own layout, and in any other that it reads."""
+    formats, owners = dict.fromkeys(map(Format.parse, FORMATS)), [schedule, *registry.installed()]
+    layouts = dict.fromkeys(owner.layout(format) for owner in owners for format in formats if serves(owner, format))
+    return [Case(target, schedule, layout) for layout in layouts if schedule.reads(layout)]
+
+
+def one_of_each_kind(cases):
+    """For each schedule and layout, a case for each way of reading codes, and for each of applying scales."""
+
+    def kind(case, *rest):
+        return case.target, case.schedule, case.layout.name, *rest
+
+    by_codes = {kind(case, case.format.bits, case.format.codebook): case for case in cases}
+    by_scales = {kind(case, bool(case.format.super_group), case.format.offsets): case for case in cases[::-1]}
+    return list(dict.fromkeys([*by_codes.values(), *by_scales.values()]))
+
+
+def _all_cases():
+    """On the plainest target that it serves, a schedule meets every format natively, or each kind emulated."""
+    for schedule in registry.installed():
+        target = [target for target in TARGETS.values() if target.name in schedule.targets][-1]
+        if target.runs_here:
+            yield from cases_of(target, schedule)
+        else:
+            yield from one_of_each_kind(cases_of(target.emulation(), schedule))
+
+
+CASES = list(_all_cases())
+
+
+def library_files(case):
+    problems = (Problem(Workload(case.format, 512, 1024), batch) for batch in BATCH_RANGES)
+    choices = [Choice(problem.batch, case.schedule, case.schedule.heuristic(problem), "") for problem in problems]
+    return link([Entry(case.target, case.layout, [Plan(512, 1024, 1, choices)])], "tmac", static=False)
+
+
+@functools.cache
+def library_of(case):
+    return Library.in_memory(library_files(case))
+
+
+def gaussian(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def random_weights(format, outputs, inputs, seed=0, **fixed):
+    """Every field spread over its whole range, apart from those that are `fixed` at a number or an array."""
+    random, top = np.random.default_rng([seed, outputs, inputs]), (1 << format.bits) - 1
+    per_group, per_scale = (outputs, format.groups(inputs)), (outputs, format.scale_groups(inputs))
+
+    def real(low, high, shape):
+        return reals.rounded(random.uniform(low, high, shape), format.real)
+
+    def sub():
+        return random.integers(*format.sub_range, per_group, np.int8 if format.sub_signed else np.uint8, endpoint=True)
+
+    fields = {"codes": random.integers(0, top, (outputs, inputs), np.uint8, True), "scales": real(-1, 1, per_scale)}
+    if format.zeros != "constant":
+        fields["zeros"] = real(0, top, per_group) if format.zeros == "real" else random.integers(0, top + 1, per_group)
+    elif format.super_group:
+        fields["zeros"] = format.fixed_zero
+    else:
+        fields["zeros"] = 0 if format.codebook else format.middle
+    if format.offsets:
+        fields["offsets"] = real(-1, 1, per_scale)
+    if format.codebook:
+        fields["codebook"] = np.rint(np.linspace(-1, 1, top + 1) ** 3 * 127)
+    if format.super_group:
+        fields["sub_scales"] = sub()
+    if format.super_group and format.offsets:
+        fields["sub_offsets"] = sub()
+    for name, value in fixed.items():
+        if name == "order":
+            fields[name] = value
+        elif name in fields:
+            fields[name] = np.full_like(fields[name], value) if np.ndim(fields[name]) else value
+    levels = {"sub_bits": format.sub_bits, "super_group": format.super_group}
+    weights = QuantizedWeights(bits=format.bits, group_size=format.group or -1, **fields, **levels)
+    assert weights.fits(format)
+    weights.format = format
+    return weights
+
+
+def gaussian_weights(format, outputs, inputs):
+    """`quantize` chooses no codebook, so such formats get random codes."""
+    if format.codebook:
+        return random_weights(format, outputs, inputs)
+    return quantize(gaussian(outputs, inputs, seed=1) * 0.02, format)
+
+
+def error_against_terms(y, weights, x, bias=0.0):
+    """The squared error, over that of the products' terms: a few outputs can't upset it by cancelling."""
+    terms = np.sum(np.square(x, dtype=np.float64) @ np.square(weights.dequantize(), dtype=np.float64).T)
+    error = np.sum((y - reference.product(weights, x) - bias) ** 2)
+    return error / terms if error else 0.0

@@ -1,0 +1,1 @@
+"""Things that outlive a process, made for tests: tuning records, models and bundles' files."""

@@ -1,0 +1,60 @@
+"""A definition needs no schedule, and an instruction's code does what its meaning says."""
+
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from kernel_cases import (
+    CASES,
+    GAUSSIAN_BOUND,
+    Case,
+    error_against_terms,
+    gaussian,
+    library_of,
+    one_of_each_kind,
+    random_weights,
+)
+
+from tmac_codegen.knobs import Knobs
+from tmac_codegen.schedule import Schedule
+from tmac_codegen.targets import TARGETS
+
+
+class Unscheduled(Schedule):
+    name = "unscheduled"
+    targets = ("avx2",)
+    knobs: ClassVar = {"streams": (1,), "tokens": (1,), "panel": (1,)}
+
+    def __init__(self, owner):
+        self.name = f"unscheduled {owner.name}"
+        self.define_precompute, self.define_accumulate = owner.define_precompute, owner.define_accumulate
+        self.span_bytes = owner.span_bytes
+
+    def precompute(self, sch, layout):
+        pass
+
+    def accumulate(self, sch, layout, knobs):
+        pass
+
+    def heuristic(self, problem):
+        return Knobs(streams=1, tokens=1, panel=1)
+
+
+def distinct(cases):
+    """Schedules that extend another have its definitions."""
+    return [case for case in one_of_each_kind(cases) if type(case.schedule).__base__ is Schedule]
+
+
+@pytest.mark.parametrize("case", distinct(CASES), ids=str)
+def test_a_definition_with_no_schedule_is_right(case):
+    weights, x = random_weights(case.format, 70, 600), gaussian(3, 600)
+    library = library_of(Case(TARGETS["avx2"], Unscheduled(case.schedule), case.layout))
+    assert error_against_terms(library.pack(weights)(x), weights, x) <= GAUSSIAN_BOUND
+
+
+@pytest.mark.parametrize("case", [case for case in one_of_each_kind(CASES) if not case.target.emulated][::2], ids=str)
+def test_instructions_give_what_their_meanings_give(case):
+    weights, x = random_weights(case.format, 150, 600), gaussian(51, 600)
+    native = library_of(case).pack(weights)(x)
+    emulated = library_of(Case(case.target.emulation(), case.schedule, case.layout)).pack(weights)(x)
+    np.testing.assert_allclose(native, emulated, atol=1e-5 * np.abs(native).max())

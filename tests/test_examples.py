@@ -1,0 +1,55 @@
+"""The examples that download a model."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernel_cases import CASES, library_of
+from tools import run
+
+from tmac_codegen import quantize
+from tmac_codegen.reference import nmse, product
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(scope="module")
+def real_layers():
+    """Every fifth layer, which takes in each kind, and their activations rounded as llama.cpp's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        smollm = importlib.import_module("smollm")
+    *layers, _head = smollm.layers_with_activations(smollm.download()).values()
+    return [(dense[:192], x, smollm.as_int8(x)) for dense, x in layers[::5]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in CASES if not case.format.codebook], ids=str)
+def test_real_activations_lose_no_more_than_in_llama_cpp(case, real_layers):
+    ours, theirs = [], []
+    for dense, x, rounded in real_layers:
+        weights = quantize(dense, case.format)
+        exact = product(weights, x)
+        ours.append(nmse(library_of(case).pack(weights)(x), exact))
+        theirs.append(nmse(product(weights, rounded), exact))
+    assert np.median(ours) <= np.median(theirs)
+    assert np.mean(ours) <= np.mean(theirs)
+
+
+@pytest.mark.slow
+def test_quantize_model(tmp_path):
+    printed = run(sys.executable, EXAMPLES / "quantize_model.py", "0.01", cwd=tmp_path)
+    assert printed.count("211 layers") == 2
+    medians = [float(value) for value in re.findall(r"median (\S+),", printed)]
+    assert medians[0] < medians[1]
+    assert medians[2] < medians[3]
+
+
+@pytest.mark.oracle
+def test_generate():
+    pytest.importorskip("transformers")
+    printed = run(sys.executable, EXAMPLES / "generate.py")
+    assert abs(float(re.search(r"\(([-+.\d]+)%\)", printed)[1])) < 0.5

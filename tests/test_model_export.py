@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from stored.making import assert_right, contents, write_gguf
+
+import tmac_codegen as tmac
+from tmac_codegen import reference
+from tmac_codegen.bundle import model_weights
+from tmac_codegen.runtime import Library
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(model_weights, "_WEIGHTS_AT_ONCE", 1)
+
+
+@pytest.fixture
+def dense(tmp_path):
+    random = np.random.default_rng(0)
+    shapes = {"up.weight": (200, 300), "up.bias": (200,), "down.weight": (70, 200)}
+    tensors = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "weights.safetensors")
+    return tmp_path / "weights.safetensors", tensors
+
+
+def test_a_ggufs_layers_equal_its_own_librarys(tmp_path):
+    values, steps = write_gguf(tmp_path / "m.gguf"), []
+    bundle = tmac.export(tmp_path / "m.gguf", tmp_path / "out", weights=True, progress=lambda *step: steps.append(step))
+    layers = Library(bundle).load_model(bundle.path / "weights.safetensors")
+    assert layers.keys() == values.keys()
+    x = np.random.default_rng(0).standard_normal((3, 256))
+    for name, layer in layers.items():
+        assert np.array_equal(layer.packed.unpack().dequantize(), values[name])
+        assert reference.nmse(layer(x), x @ values[name].T) < 1.2e-4
+    assert [name for name, _ in bundle.selection.uncovered] == ["output.weight"]
+    assert steps == [(28800, 57600)] * 2
+    with safe_open(bundle.path / "weights.safetensors", "numpy") as file:
+        assert sorted(file.keys()) == sorted(f"{name}/packed" for name in values)
+
+
+def test_dense_weights_are_quantised_on_request_with_their_biases(tmp_path, dense):
+    path, tensors = dense
+    with pytest.raises(tmac.TmacError, match="give a format"):
+        tmac.export(path, tmp_path / "out")
+    for _ in range(2):
+        bundle = tmac.export(f"w2g128z:{path}", tmp_path / "out", weights=True)
+    layers = Library(bundle).load_model(bundle.path / "weights.safetensors")
+    for name in ("up", "down"):
+        quantized = tmac.quantize(tensors[f"{name}.weight"], "w2g128z")
+        assert_right(layers[f"{name}.weight"], quantized, tensors.get(f"{name}.bias", 0))
+
+
+def test_a_model_named_like_the_packed_weights_is_not_replaced(tmp_path, dense):
+    tmac.export(f"w2g128z:{dense[0]}", tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(tmac.TmacError, match=r"weights\.safetensors is not from an export"):
+        tmac.export(f"w2g128z:{dense[0]}", tmp_path, weights=True, progress=lambda *step: pytest.fail("refused late"))
+    assert contents(tmp_path) == before
+
+
+def test_ctrl_c_while_packing_leaves_the_earlier_export(tmp_path, dense):
+    def interrupt(more, total):
+        raise KeyboardInterrupt
+
+    write_gguf(tmp_path / "m.gguf")
+    before = contents(tmac.export(f"w2g128z:{dense[0]}", tmp_path / "out", weights=True).path)
+    with pytest.raises(KeyboardInterrupt):
+        tmac.export(tmp_path / "m.gguf", tmp_path / "out", weights=True, progress=interrupt)
+    assert contents(tmp_path / "out") == before
