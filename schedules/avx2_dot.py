@@ -62,7 +62,7 @@ class Avx2Dot(Schedule):
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch == 1:
-            return Knobs(streams=4, tokens=1, held=1, prefetch=512, unroll=2, panel=32)
+            return Knobs(streams=4, tokens=1, held=1, prefetch=2048, unroll=2, panel=32)
         if problem.batch < 4:
             return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
         return Knobs(streams=1, tokens=4 if problem.batch < 16 else 16, held=4, prefetch=4096, unroll=2, panel=8)
@@ -92,7 +92,7 @@ class Avx2Dot(Schedule):
             sch.tensorize(pair_row, avx2.MULTIPLY_PAIRS)
             vectorize(sch, sch.decompose_reduction("dot", chunk), FLOATS, depth=3)
             sch.tensorize(row, avx2.ADD_PAIRS)
-            unroll(sch, run, held, quad, pair_token)
+            unroll(sch, stream, run, held, quad, pair_token, *[scaling_stream] * (not shared))
         loop, quads = (reads, 1) if shared else (quad, 1) if length >= 4 else (run, length)
         prefetch(sch, loop, layout, knobs["prefetch"], steps_a_turn=quads / 4)
 

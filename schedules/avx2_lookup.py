@@ -52,7 +52,7 @@ class Avx2Lookup(Schedule):
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch < 4:
-            return Knobs(streams=4, held=1, tokens=min(problem.batch, 2), prefetch=512, unroll=2, panel=16)
+            return Knobs(streams=4, held=1, tokens=min(problem.batch, 2), prefetch=2048, unroll=2, panel=16)
         return Knobs(streams=1, held=1, tokens=4, prefetch=2048, unroll=1, panel=4)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
@@ -64,6 +64,7 @@ class Avx2Lookup(Schedule):
 
     def accumulate(self, sch: Expr, layout: Layout, knobs: Knobs) -> None:
         with sum_spans_in_registers(sch, FLOATS) as (span, stream, token):
+            unroll(sch, stream)
             if layout.format.super_group:
                 _two_levels(sch, layout, knobs, span, stream)
             else:
@@ -78,7 +79,7 @@ def _one_level(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_toke
     chunk, step = sch.split(step, [None, largest_divisor(layout.steps, knobs["unroll"])])
     turn, held = sch.split(stream, [None, knobs["held"]])
     sch.reorder(chunk, turn, step, held, token, slot, half, entry)
-    _look_up(sch, layout, knobs, chunk, 4)
+    _look_up(sch, layout, knobs, chunk, turn, 4)
 
 
 def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_stream: Expr) -> None:
@@ -95,15 +96,15 @@ def _two_levels(sch: Expr, layout: Layout, knobs: Knobs, span: Expr, scaling_str
     sch.reorder(group, step, held, token, slot, half, entry)
     _weigh(sch, "scaled", avx2.SCALE_PAIR)
     unroll(sch, *[group, pair][: (knobs["unroll"] > 1) + (knobs["unroll"] > 2)])
-    _look_up(sch, layout, knobs, step, 3)
+    _look_up(sch, layout, knobs, step, turn, 3)
 
 
-def _look_up(sch: Expr, layout: Layout, knobs: Knobs, first_sum: Expr, depth: int) -> None:
+def _look_up(sch: Expr, layout: Layout, knobs: Knobs, first_sum: Expr, turn: Expr, depth: int) -> None:
     """`first_sum` is the outermost loop that `found` sums over. Clearing the sums takes `depth` loops."""
     *_, step, held, token, slot, _, _ = sch.get_loops("found")
     vectorize(sch, sch.decompose_reduction("found", first_sum), WORDS, depth)
     sch.tensorize(slot, avx2.lookup(layout.format.bits))
-    unroll(sch, step, held, token)
+    unroll(sch, turn, step, held, token)  # with loads of its own, each stream is plain to the hardware's prefetcher
     prefetch(sch, step, layout, knobs["prefetch"])
 
 

@@ -20,7 +20,7 @@ class AvxVnniDot(Avx512Dot):
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch < 4:
             tokens = min(problem.batch, 2)
-            return Knobs(streams=4 // tokens, tokens=tokens, held=tokens, prefetch=1024, unroll=2, panel=32)
+            return Knobs(streams=4 // tokens, tokens=tokens, held=tokens, prefetch=2048, unroll=2, panel=32)
         return Knobs(streams=1, tokens=4 if problem.batch < 16 else 16, held=4, prefetch=4096, unroll=2, panel=16)
 
 
