@@ -1,5 +1,6 @@
 """Targets: the CPUs that kernels are generated for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .runtime import cpu
@@ -71,12 +72,14 @@ def find_target(name: str | Target) -> Target:
     return TARGETS[name]
 
 
-def bundle_targets(names: str | Target) -> list[Target]:
+def bundle_targets(names: str | Sequence[str] | Target) -> list[Target]:
     """Those in a list such as "avx2,amx", each with its fallback, the best first. `host` is this CPU's."""
     if isinstance(names, Target):
         return [names]
+    if not names:
+        raise TmacError("there is no target: name one, such as host")
     chosen = set()
-    for name in map(str.strip, names.split(",")):
+    for name in map(str.strip, names.split(",") if isinstance(names, str) else names):
         target = find_target(name)
         # Linux may refuse AMX to a process even where it granted it to this one.
         chosen |= {target.name, target.fallback if name != "host" or target is _AMX else None}

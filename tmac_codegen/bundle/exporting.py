@@ -33,7 +33,7 @@ class Bundle:
 def export(
     workloads: Named | Iterable[Named],
     output: PathLike,
-    target: str | Target = "host",
+    target: str | Sequence[str] | Target = "host",
     *,
     name: str = "tmac",
     tuned_for: str | None = None,

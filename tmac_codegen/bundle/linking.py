@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 from ..compiler import toolchain
@@ -19,9 +20,11 @@ def link(entries: Sequence[Entry], prefix: str, static: bool = True) -> dict[str
     """The files that the runtime loads and, with `static`, the archive."""
     target, catalogue = entries[0].target, Catalogue(entries, prefix)
     sources = {path.name: c_source(path.name, prefix) for path in FOLDER.iterdir()} | {"all.c": catalogue.source}
-    driver = [_compiled(name, sources, target) for name in (*_DRIVER, "all.c")]
-    core = toolchain.merge([*driver, *(kernel.object(prefix) for kernel in catalogue.kernels.values())])
-    pool = _compiled("pool.c", sources, target)
+    with ThreadPoolExecutor(1) as beside:  # the C compiler is a process of its own, and works while TVM does
+        compiled = beside.map(lambda name: _compiled(name, sources, target), ("pool.c", *_DRIVER, "all.c"))
+        kernels = [kernel.object(prefix) for kernel in catalogue.kernels.values()]
+        pool, *driver = compiled
+    core = toolchain.merge([*driver, *kernels])
     files = {f"lib{prefix}.so": toolchain.link_shared([core, pool])}
     if static:
         files[f"lib{prefix}.a"] = toolchain.archive({"kernels.o": core, "pool.o": pool})

@@ -30,6 +30,12 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
+def _start(array: NDArray[np.float32]) -> int:
+    """Its address. `array.ctypes` takes a microsecond, and the quick way needs memory that can be written."""
+    quick = array.size and array.flags.writeable
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
+
+
 class Layer:
     """Call it as `layer(x)`, from any number of threads. `Library.pack` and `Library.load` make one."""
 
@@ -64,7 +70,7 @@ class Layer:
                 _workspace.kept = memory, workspace, size
         y = np.empty((*shape[:-1], self.outputs), _FLOAT32)
         pool = shared_pool(code) if parallel else None
-        if error := code.matmul(layer, x.ctypes.data, batch, y.ctypes.data, workspace, size, pool):
+        if error := code.matmul(layer, _start(x), batch, _start(y), workspace, size, pool):
             code.check(error, self)
         return y
 

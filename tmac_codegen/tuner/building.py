@@ -54,13 +54,24 @@ def _attempt(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files | 
         return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
 
 
+def _ready() -> None:
+    """Calling it imports this module."""
+
+
 class Builders:
     def __init__(self) -> None:
         self._workers = [Worker() for _ in range(min(cpu.usable_cores(), _MOST_WORKERS))]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
         self._threads = ThreadPoolExecutor(len(self._workers))
+        for worker in self._workers:
+            self._threads.submit(self._start, worker)
+
+    def _start(self, worker: Worker) -> None:
+        """All load TVM at once, or the first round of trials would wait for it, and make rounds seem slow."""
+        try:
+            worker.call(_TIMEOUT, _ready)
+        finally:
+            self._idle.put(worker)
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -85,4 +96,7 @@ class Builders:
     def __exit__(self, *exception: object) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
+        for worker in self._workers:  # one may have been starting
             worker.close()
