@@ -2,6 +2,7 @@
 
 import copy
 import time
+from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -10,19 +11,15 @@ import tmac_codegen as tmac
 
 MODEL, FORMAT, NEW_TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", "w4g32", 64
 QUESTION = "Why is the sky blue?"
-TEXT = """A lighthouse is a tower with a bright lamp at the top, built to warn ships away from rocks and to mark the
-entrance to a harbour. The earliest were simple fires on hills. Later ones burned oil behind mirrors, and in the
-nineteenth century large glass lenses made it possible to gather nearly all of the light into a single beam that could
-be seen from far out at sea. Each lighthouse flashes in its own pattern, so that a sailor who counts the seconds between
-flashes can tell which one it is and work out where the ship must be. For hundreds of years keepers lived beside the
-towers with their families, trimming the wicks, cleaning the glass and winding the clockwork that turned the lens. Today
-almost all of them run by themselves on electricity, and most ships find their way by satellite, but the lights are kept
-burning in case those systems fail."""
+# Rounding moves each token's log-probability by about 0.07 at random, so a short text can't show a change of 0.5%.
+TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "exceptions", "function", "types")).split())
+WINDOWS, WINDOW = 8, 512
 
 
 def perplexity(model: torch.nn.Module) -> float:
-    tokens = tokenizer(" ".join(TEXT.split()), return_tensors="pt").input_ids
-    return model(tokens, labels=tokens).loss.exp().item()
+    """On the start of Python's language reference."""
+    windows = tokenizer(TEXT, return_tensors="pt", verbose=False).input_ids[:, : WINDOWS * WINDOW].split(WINDOW, 1)
+    return torch.stack([model(tokens, labels=tokens).loss for tokens in windows]).mean().exp().item()
 
 
 def answer(model: torch.nn.Module, label: str) -> None:

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "the river ran past the old mill and under a stone bridge where children came in summer to watch the fish "
-    "and in winter the water froze so hard that the farmers could drive their horses across it to market"
+    "and in winter the water was so hard that the farmers could drive their horses across it to market"
 )
 
 

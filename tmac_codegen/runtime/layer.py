@@ -33,7 +33,7 @@ _workspace = _Workspace()
 def _start(array: NDArray[np.float32]) -> int:
     """Its address. `array.ctypes` takes a microsecond, and the quick way needs memory that can be written."""
     quick = array.size and array.flags.writeable
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if quick else array.ctypes.data
 
 
 class Layer:
