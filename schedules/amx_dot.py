@@ -24,6 +24,7 @@ from .avx512_dot import Avx512Dot
 
 class AmxDot(Avx512Dot):
     name = "amx-dot"
+    estimated = True
     targets = ("amx",)
     knobs: ClassVar = {
         "streams": (2,),

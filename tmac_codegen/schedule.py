@@ -29,6 +29,7 @@ class Schedule(ABC):
     name: ClassVar[str]
     targets: ClassVar[Sequence[str]]
     knobs: ClassVar[Mapping[str, Sequence[int]]]
+    estimated: ClassVar[bool] = False  # whether its heuristic comes from a model of the CPU, and was never timed
 
     def layout(self, format: Format) -> Layout:
         """Raises TmacError for a format that the schedule doesn't serve. No knob may change the layout."""

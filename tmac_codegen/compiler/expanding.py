@@ -23,12 +23,15 @@ def expand(sch: Expr, layout: Layout, under: Expr, lanes: int, look_up_codebook:
         stage = "indices"
         sch.compute_at(stage, quad, preserve_unit_loops=True)
         _by_bytes(sch, sch.decompose_reduction("expanded", row), lanes)
+        (rows, _), _ = look_up_codebook.operands["values"]
+        vectors, row = sch.split(row, [None, rows])
         sch.tensorize(row, look_up_codebook)
+        unroll(sch, vectors)
     else:
         *_, quad, _, _ = sch.get_loops(stage)
     if dot.is_folded(layout.pieces_of("codes")[-1]):
         sch.compute_at("unfolded", quad, preserve_unit_loops=True)  # LLVM shares it among a step's quads
-        _by_bytes(sch, "unfolded", 32)
+        _by_bytes(sch, "unfolded", min(lanes, 32))
     _by_bytes(sch, stage, lanes)
     unroll(sch, quad)
     return quad

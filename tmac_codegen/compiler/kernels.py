@@ -29,6 +29,7 @@ class Kernel:
         knobs = self.knobs and self.knobs.but(panel=0)  # the driver's alone: it doesn't change the code
         return digest(
             self.target.name,
+            self.target.triple,
             self.target.emulated,
             self.schedule.name,
             source_digest(self.schedule),

@@ -9,24 +9,24 @@ from .prefetching import with_prefetches
 from .rewriting import substitute
 from .stack import with_aligned_stack
 
-_LLVM_OPTIONS = {
-    "fast-math-contract": True,  # fused multiply-adds, and no other liberty with floats
-    "cl-opt": [
-        "-x86-machine-combiner:bool=false",  # it would split VNNI's 16-bit dot product in two
-        "-misched-regpressure:bool=false",  # LLVM would reorder to save registers, and spill more
-        "-unroll-runtime:bool=false",  # unrolling is the schedule's business
-        # These three keep LLVM from calling libc.
-        "-disable-loop-idiom-all:bool=true",
-        "-max-store-memset:uint=4096",
-        "-max-store-memcpy:uint=4096",
-    ],
-}
+_LLVM_OPTIONS = {"fast-math-contract": True}  # fused multiply-adds, and no other liberty with floats
+_LLVM_FLAGS = [
+    "-x86-machine-combiner:bool=false",  # it would split VNNI's 16-bit dot product in two
+    "-unroll-runtime:bool=false",  # unrolling is the schedule's business
+    # These three keep LLVM from calling libc.
+    "-disable-loop-idiom-all:bool=true",
+    "-max-store-memset:uint=4096",
+    "-max-store-memcpy:uint=4096",
+]
+_ARCH_FLAGS = {"x86_64": ["-misched-regpressure:bool=false"]}  # LLVM would reorder to save registers, and spill more
 
 
 def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target) -> Expr:
     """Returns TVM's module of LLVM code."""
-    machine = {"mtriple": target.triple, "mcpu": target.cpu, "mattr": [f"+{name}" for name in target.attributes]}
-    llvm = tvm.target.Target({"kind": "llvm", "opt-level": 1 if target.emulated else 2, **machine, **_LLVM_OPTIONS})
+    triple = target.triple.replace("-linux", "-unknown-linux")  # or LLVM misses Android, and uses its reserved register
+    machine = {"mtriple": triple, "mcpu": target.cpu, "mattr": [f"+{name}" for name in target.attributes]}
+    options = _LLVM_OPTIONS | {"cl-opt": _LLVM_FLAGS + _ARCH_FLAGS.get(target.arch, [])}
+    llvm = tvm.target.Target({"kind": "llvm", "opt-level": 1 if target.emulated else 2, **machine, **options})
     llvm, blocks, loops = llvm.with_host(llvm), s_tir.transform, tirx.transform
     module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
     module = _apply(

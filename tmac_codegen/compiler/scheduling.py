@@ -19,7 +19,14 @@ class Scheduler:
         return getattr(self._sch, name)
 
     def tensorize(self, loop: Expr, instruction: Instruction) -> None:
-        self._sch.tensorize(loop, instruction.emulation if self._emulated else instruction.registered)
+        """Loops of one turn are moved out of the way, since an instruction's meaning has none."""
+        sch = self._sch
+        nest = sch.get_loops(sch.get_child_blocks(loop)[-1])
+        nest = nest[[sch.get(each).same_as(sch.get(loop)) for each in nest].index(True) :]
+        if single := [each for each in nest if int(sch.get(each).extent) == 1]:
+            loop, *rest = (each for each in nest if int(sch.get(each).extent) > 1)
+            sch.reorder(*single, loop, *rest)
+        sch.tensorize(loop, instruction.emulation if self._emulated else instruction.registered)
         self.instructions[instruction.name] = instruction
 
     def unroll(self, loop: Expr) -> None:

@@ -58,5 +58,21 @@ def sum_spans_in_registers(sch: Expr, lanes: int) -> Iterator[tuple[Expr, Expr, 
     sch.decompose_reduction(y, record)  # only after vectorize, which refuses a decomposed reduction
 
 
+def by_groups(sch: Expr, stage: str, under: Expr) -> Expr:
+    """Places one of the sums of `definitions.groups`, with its integer scales. Returns the loop over groups."""
+    sch.compute_at(stage, under, preserve_unit_loops=True)
+    *_, stream, token, row, group = sch.get_loops(stage)
+    sch.reorder(group, stream, token, row)
+    sch.compute_at(f"{stage}_by", token, preserve_unit_loops=True)
+    vectorize(sch, f"{stage}_by", 16)
+    return group
+
+
+def weigh_groups(sch: Expr, stage: str, group: Expr, lanes: int) -> None:
+    """Finishes what `by_groups` began, once the stages that it reads are placed."""
+    vectorize(sch, stage, lanes, depth=3)
+    sch.decompose_reduction(stage, group)
+
+
 def largest_divisor(number: int, limit: int) -> int:
     return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)

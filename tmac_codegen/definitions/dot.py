@@ -10,6 +10,7 @@ Inputs go in *quads*, the four that one lane of a dot product takes. For CPUs th
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 from tvm import te, tirx
 
@@ -63,8 +64,14 @@ def precompute(layout: Layout, paired: bool = False) -> Definition:
 
 
 def accumulate(layout: Layout, streams: int = 1, tokens: int = 1, paired: bool = False) -> Definition:
-    given, format = Operands(layout, workspace(layout), streams, tokens), layout.format
-    dot = (_dot_by_pairs if paired else _dot)(given, _expanded(given))
+    given = Operands(layout, workspace(layout), streams, tokens)
+    dot = (_dot_by_pairs if paired else _dot)(given, expanded_codes(given))
+    return scaled(given, lambda at, row: dot[*at, row], CODEBOOK_BIAS * layout.format.codebook)
+
+
+def scaled(given: Operands, dot: Callable[[At, Expr], Expr], bias: int, start: float = 0) -> Definition:
+    """The whole kernel. `dot` is `start` plus the products of bytes that exceed the codes' values by `bias`."""
+    format = given.layout.format
 
     def factor(field: Field, sub_field: Field, at: At, row: Expr) -> Expr:
         if not format.super_group:
@@ -74,13 +81,15 @@ def accumulate(layout: Layout, streams: int = 1, tokens: int = 1, paired: bool =
 
     def term(at: At, row: Expr) -> Expr:
         total, zero = given.workspace("total", at), given.real("zeros", at, row)
-        product = dot[*at, row].astype("float32")
-        if format.fixed_zero != 0:
-            product -= (zero + CODEBOOK_BIAS if format.codebook else zero) * total
-        elif format.codebook:
-            product -= total * CODEBOOK_BIAS
-        scaled = factor("scales", "sub_scales", at, row) * product
-        return scaled + factor("offsets", "sub_offsets", at, row) * total if format.offsets else scaled
+        product = dot(at, row).astype("float32")
+        if start:
+            product -= (zero + bias if bias else zero) * total + start
+        elif format.fixed_zero != 0:
+            product -= (zero + bias if bias else zero) * total
+        elif bias:
+            product -= total * bias
+        value = factor("scales", "sub_scales", at, row) * product
+        return value + factor("offsets", "sub_offsets", at, row) * total if format.offsets else value
 
     return given.sum_over_spans(term)
 
@@ -115,7 +124,7 @@ def is_folded(piece: Piece) -> bool:
     return piece.nbytes == 32
 
 
-def _expanded(given: Operands) -> Tensor:
+def expanded_codes(given: Operands) -> Tensor:
     """(quads, rows, 4) unsigned bytes for each span of weights: the codes, or their entries in the codebook."""
     layout, quads = given.layout, given.layout.step // 4
     shape, last = (layout.span // 4, layout.rows, 4), layout.pieces_of("codes")[-1]

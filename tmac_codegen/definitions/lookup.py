@@ -13,7 +13,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from ..runtime.layout import Field, Layout
-from . import planes16
+from . import groups, narrow_planes, planes16
 from .definition import Definition, Expr, Tensor, axis, looked_up, nibble
 from .operands import At, Operands
 from .planes32 import row_in
@@ -24,6 +24,8 @@ Term = Callable[[At, Expr], Expr]
 
 def accumulate(layout: Layout, streams: int = 1, tokens: int = 1) -> Definition:
     given, wide = Operands(layout, workspace(layout), streams, tokens), layout.name == planes16.NAME
+    if layout.name == narrow_planes.NAME:
+        return given.sum_over_spans(_narrow(given))
     if layout.format.super_group:
         return given.sum_over_spans(_two_levels(given, (_scaled_in_32_bits if wide else _scaled_in_16_bits)(given)))
     return given.sum_over_spans(_one_level(given, (_found_in_32_bits if wide else _found_in_16_bits)(given)))
@@ -109,6 +111,31 @@ def _scaled_in_16_bits(given: Operands) -> Term:
     )
     scaled = _weighted(given, "scaled", "sub_scales", lambda at, pair, g, row: product[*at, pair, g, row_in(row)])
     return lambda at, row: scaled[*at, row]
+
+
+def _narrow(given: Operands) -> Term:
+    """In 16 bits, with a sum for each group of a span."""
+    layout, count, (piece,) = given.layout, groups.groups_in_span(given.layout), given.layout.pieces_of("codes")
+    step, table, entry = axis(layout.steps // count, "step"), axis(layout.step // 4, "table"), axis(16, "entry")
+
+    def lookups(at: At, g: Expr, row: Expr) -> Expr:
+        within, planes = g * (layout.steps // count) + step, []
+        value = given.workspace("tables", at, within, table, entry).astype("int16")
+        for plane in range(layout.format.bits):
+            byte, shift = piece.locate(8, row, 4 * table, plane)
+            index = nibble(given.words(piece, "uint8", at, byte, within), shift)
+            planes.append(looked_up(value, entry, index) * tirx.const(1 << plane, "int16"))
+        return te.sum(functools.reduce(operator.add, planes), [step, table, entry])
+
+    found = given.stage("found", (count, layout.rows), lookups)
+    if layout.format.super_group:
+        return groups.term(
+            given,
+            lambda at, g, row: found[*at, g, row] + given.workspace("group_base", at, g // 2, g % 2),
+            lambda at, g, row: given.workspace("group_total", at, g // 2, g % 2),
+        )
+    wide = given.stage("wide", (layout.rows,), lambda at, row: found[*at, 0, row].astype("int32") & 0xFFFF)
+    return _one_level(given, wide)
 
 
 def plane_weight(plane: int, sub_scale: Expr | None = None) -> Expr:

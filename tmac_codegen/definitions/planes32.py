@@ -39,10 +39,8 @@ def planes32(format: Format) -> Layout:
     if format.super_group:
         inputs, span = format.super_group, _two_level_span(format)
     else:
-        # A table's entries are at most 255, and their weighted sum over a span must fit in 16 bits.
-        longest = LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
-        inputs = format.group or longest
-        span = best_span(inputs, STEP, longest)
+        inputs = format.group or longest_span(format)
+        span = best_span(inputs, STEP, longest_span(format))
 
     pieces = scales_and_zeros(format, ROWS)
     if format.super_group:
@@ -55,6 +53,11 @@ def planes32(format: Format) -> Layout:
     if format.bits % 2:
         pieces.append(Piece("codes", "step", digits(f"row/4:2 row/16:2 row/8:2 row/1:4 {nibbles}"), 2 * pairs))
     return Layout("planes32", format, ROWS, inputs, span, STEP, tuple(pieces))
+
+
+def longest_span(format: Format) -> int:
+    """A table's entries are at most 255, and their weighted sum over a span must fit in 16 bits."""
+    return LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
 
 
 def _two_level_span(format: Format) -> int:

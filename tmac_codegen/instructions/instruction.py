@@ -1,7 +1,7 @@
 """An instruction: a few machine operations, and the scalar loop that they stand for."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,18 +39,22 @@ class Instruction:
         output, *inputs = buffers = self._buffers()
         kinds = [(int(extent), tirx.IterVar.DataPar) for extent in output.shape]
         kinds += [(extent, tirx.IterVar.CommReduce) for extent in self.sums]
-        axes = [tirx.IterVar(_range(extent), tirx.Var("v", "int64"), kind) for extent, kind in kinds]
+        indices = [tirx.Var("v", "int64") if extent > 1 else _index(0) for extent, _ in kinds]  # as TVM matches them
+        axes = [
+            tirx.IterVar(_range(extent), v, kind)
+            for v, (extent, kind) in zip(indices, kinds, strict=True)
+            if extent > 1
+        ]
         loops = [tirx.Var("i", "int64") for _ in axes]
-        index = [axis.var for axis in axes[: len(output.shape)]]
-        value = self.meaning(*inputs, *(axis.var for axis in axes))
+        index, value = indices[: len(output.shape)], self.meaning(*inputs, *indices)
         store = tirx.BufferStore(
             output, (self.combine or operator.add)(output[*index], value) if self.accumulates else value, index
         )
         block = s_tir.SBlock(axes, [], [], "update", store)
         reads, writes = s_tir.analysis.get_sblock_read_write_region(block, {buffer: buffer for buffer in buffers})
         body = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, reads, writes, "update", store))
-        for loop, (extent, _) in reversed(list(zip(loops, kinds, strict=True))):
-            body = tirx.For(loop, _index(0), _index(extent), tirx.ForKind.SERIAL, body)
+        for loop, axis in reversed(list(zip(loops, axes, strict=True))):
+            body = tirx.For(loop, _index(0), axis.dom.extent, tirx.ForKind.SERIAL, body)
         return self._function(buffers, body)
 
     def vector(self) -> PrimFunc:
@@ -61,7 +65,7 @@ class Instruction:
             if isinstance(value, tirx.Stmt):
                 statements.append(value)
             else:
-                statements.append(tirx.BufferStore(output, value, _lanes(output, start, value.ty.dtype.lanes)))
+                statements.append(store(output, start, value))
                 start += value.ty.dtype.lanes
         body = tirx.stmt_seq(*statements)
         if scratch:
@@ -95,6 +99,17 @@ class Instruction:
 def load(buffer: Expr, start: int, lanes: int) -> Expr:
     """A vector from a dense operand, counting elements from its start."""
     return buffer[*_lanes(buffer, start, lanes)]
+
+
+def store(buffer: Expr, start: int, vector: Expr) -> Expr:
+    return tirx.BufferStore(buffer, vector, _lanes(buffer, start, vector.ty.dtype.lanes))
+
+
+def named(value: Expr) -> Generator[Expr, None, Expr]:
+    """`name = yield from named(value)`, in an instruction's code, computes a value once for several uses."""
+    name = tirx.Var("value", value.ty)
+    yield tirx.Bind(name, value)
+    return name
 
 
 def splat(value: int, dtype: str, lanes: int) -> Expr:

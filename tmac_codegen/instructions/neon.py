@@ -1,0 +1,186 @@
+"""NEON, with the dot product and the matrix product (i8mm) where a CPU has them. Vectors are 16 bytes."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+
+from tvm import tirx
+
+from ..definitions.definition import Expr, looked_up, nibble
+from ..definitions.tables import table_entry
+from .instruction import Instruction, load, named, settled, splat, store
+
+
+def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.aarch64.neon.{name}", *operands)
+
+
+def _half(vector: Expr, high: int) -> Expr:
+    return tirx.Shuffle([vector], list(range(8 * high, 8 * high + 8)))
+
+
+def _zip(dtype: str, first: Expr, second: Expr, high: int) -> Expr:
+    """Interleaves the low or the high halves, as lanes of `dtype`."""
+    lanes = int(dtype.rpartition("x")[2])
+    order = [source + high * lanes // 2 + lane for lane in range(lanes // 2) for source in (0, lanes)]
+    zipped = tirx.Shuffle([tirx.reinterpret(dtype, first), tirx.reinterpret(dtype, second)], order)
+    return tirx.reinterpret(str(first.ty), zipped)
+
+
+def _signed(codes: Expr, lift: int) -> Expr:
+    """Bytes less `lift`, which is 0 or 128."""
+    return tirx.reinterpret("int8x16", codes ^ splat(lift, "uint8", 16))
+
+
+def tbl(table: Expr, index: Expr) -> Expr:
+    return _intrinsic("uint8x16", "tbl1", table, index)
+
+
+def sdot(sums: Expr, first: Expr, second: Expr) -> Expr:
+    """Multiplies signed bytes, and adds each four neighbouring products to a 32-bit sum."""
+    return _intrinsic("int32x4", "sdot", sums, first, second)
+
+
+def sdot_by_widening(sums: Expr, first: Expr, second: Expr) -> Expr:
+    """The same on plain Armv8. Two products add up to at most 2 · 128 · 127."""
+    products = (_intrinsic("int16x8", "smull", _half(first, high), _half(second, high)) for high in (0, 1))
+    return settled(sums + _intrinsic("int32x4", "saddlp", _intrinsic("int16x8", "addp", *products)))
+
+
+def _sums(total: Expr, entries: Expr) -> Expr:
+    """UADALP: adds each two neighbouring bytes to a 16-bit sum."""
+    wide = _intrinsic("int16x8", "uaddlp", entries)
+    return wide if total is None else settled(total + wide)
+
+
+@functools.cache
+def lookup(bits: int, steps: int, tokens: int) -> Instruction:
+    """Every plane of 16 rows. A vector of codes takes two inserts, then two lookups and two adds for each token."""
+
+    def meaning(
+        codes: Expr, tables: Expr, token: Expr, _: Expr, row: Expr, step: Expr, table: Expr, entry: Expr
+    ) -> Expr:
+        value = tables[token, step, table, entry].astype("int16")
+        indices = (nibble(codes[step, 32 * plane + 2 * row + table % 2], table // 2 * 4) for plane in range(bits))
+        terms = (
+            looked_up(value, entry, index) * tirx.const(1 << plane, "int16") for plane, index in enumerate(indices)
+        )
+        return functools.reduce(operator.add, terms)
+
+    def code(sums: Expr, codes: Expr, tables: Expr) -> Iterator[Expr]:
+        # Odd bytes index the second of two tables, so their top nibble is 1. Inserting a nibble keeps the other.
+        odd, spent = (tirx.reinterpret("uint8x16", splat(value, "uint16", 8)) for value in (0x100, 0x1000))
+        four = tirx.const(4, "int32")
+        totals: dict[tuple[int, ...], Expr] = {}
+        for step, plane, half in itertools.product(range(steps), range(bits), (0, 1)):
+            both = load(codes, 32 * (step * bits + plane) + 16 * half, 16)
+            high = yield from named(_intrinsic("uint8x16", "vsri", spent, both, four))
+            spent = low = yield from named(_intrinsic("uint8x16", "vsli", both, odd, four))
+            for token, (pair, index) in itertools.product(range(tokens), enumerate((low, high))):
+                start, key = 64 * (token * steps + step) + 32 * pair, (token, half, plane)
+                entries = _intrinsic("uint8x16", "tbl2", load(tables, start, 16), load(tables, start + 16, 16), index)
+                totals[key] = yield from named(_sums(totals.get(key), entries))
+        for token, half in itertools.product(range(tokens), (0, 1)):
+            total, *planes = (totals[token, half, plane] for plane in range(bits))
+            for plane, found in enumerate(
+                planes, 1
+            ):  # were the weight in sight, LLVM would shift and add, and not multiply-add
+                total += found * settled(splat(1 << plane, "int16", 8))
+            yield load(sums, 16 * token + 8 * half, 8) + total
+
+    operands = {
+        "sums": ((tokens, 1, 16), "int16"),
+        "codes": ((steps, 32 * bits), "uint8"),
+        "tables": ((tokens, steps, 4, 16), "uint8"),
+    }
+    return Instruction(f"neon_lookup{bits}x{steps}x{tokens}", operands, meaning, code, (steps, 4, 16))
+
+
+def _one_table(table: Expr, q: Expr) -> Iterator[Expr]:
+    # The narrowings saturate, which leaves the four minuses and then the four pluses.
+    values = load(q, 0, 4)
+    words = tirx.Shuffle([_intrinsic("int16x4", "sqxtn", each) for each in (-values, values)], list(range(8)))
+    parts = _intrinsic("uint8x8", "sqxtun", words)
+    a, b, c, d = (tirx.Shuffle([parts, parts], [4 * (index >> j & 1) + j for index in range(16)]) for j in range(4))
+    yield (a + b) + (c + d)
+
+
+ONE_TABLE = Instruction(
+    "neon_one_table",
+    {"table": ((16,), "uint8"), "q": ((4,), "int32")},
+    meaning=lambda q, index: table_entry(lambda j: q[j], index),
+    code=_one_table,
+)
+
+LOOK_UP_CODEBOOK = Instruction(
+    "neon_look_up_codebook",
+    {"values": ((4, 4), "uint8"), "indices": ((4, 4), "uint8"), "codebook": ((16,), "uint8")},
+    sums=(16,),
+    meaning=lambda indices, codebook, row, j, entry: looked_up(
+        codebook[entry].astype("uint8"), entry, nibble(indices[row, j], 0)
+    ),
+    code=lambda values, indices, codebook: [
+        load(values, 0, 16) + tbl(load(codebook, 0, 16), load(indices, 0, 16) & splat(15, "uint8", 16))
+    ],
+)
+
+
+@functools.cache
+def multiply_step(dot: Callable[[Expr, Expr, Expr], Expr], lift: int) -> Instruction:
+    """Sixteen inputs of four rows."""
+
+    def code(sums: Expr, codes: Expr, q: Expr) -> Iterator[Expr]:
+        total, quads = load(sums, 0, 4), tirx.reinterpret("int32x4", load(q, 0, 16))
+        for quad in range(4):
+            each = tirx.reinterpret("int8x16", tirx.Shuffle([quads], [quad] * 4))
+            total = dot(total, _signed(load(codes, 16 * quad, 16), lift), each)
+        yield total
+
+    def meaning(codes: Expr, q: Expr, row: Expr, quad: Expr, j: Expr) -> Expr:
+        return (codes[quad, row, j].astype("int32") - lift) * q[quad, j].astype("int32")
+
+    operands = {"sums": ((4,), "int32"), "codes": ((4, 4, 4), "uint8"), "q": ((4, 4), "int8")}
+    return Instruction(f"neon_{dot.__name__}_step{lift}", operands, meaning, code, (4, 4))
+
+
+WEAVE = Instruction(
+    "neon_weave",
+    {"woven": ((16, 8), "uint8"), "quads": ((2, 16, 4), "uint8")},
+    meaning=lambda quads, row, j: quads[j // 4, row, j % 4],
+    code=lambda woven, quads: (
+        _zip("int32x4", load(quads, start, 16), load(quads, 64 + start, 16), high)
+        for start in range(0, 64, 16)
+        for high in (0, 1)
+    ),
+)
+
+
+@functools.cache
+def multiply_matrices(tokens: int, octets: int, lift: int) -> Instruction:
+    """A whole group of 16 rows. SMMLA multiplies 2 tokens by 2 rows over 8 inputs, into a vector of 2 by 2 sums."""
+
+    def code(dot: Expr, woven: Expr, q: Expr, squares: Expr) -> Iterator[Expr]:
+        yield from (store(squares, at, splat(0, "int32", 4)) for at in range(0, 16 * tokens, 4))
+        for octet in range(octets):
+            for row in range(0, 16, 2):
+                codes = _signed(load(woven, 128 * octet + 8 * row, 16), lift)
+                for token in range(0, tokens, 2):
+                    first, second = (load(q, 8 * ((token + each) * octets + octet // 2 * 2), 16) for each in (0, 1))
+                    pair, at = _zip("int64x2", first, second, octet % 2), 16 * token + 2 * row
+                    yield store(squares, at, _intrinsic("int32x4", "smmla", load(squares, at, 4), pair, codes))
+        for token in range(tokens):
+            for row in range(0, 16, 4):
+                at = token // 2 * 32 + 2 * row
+                sums = _zip("int64x2", load(squares, at, 4), load(squares, at + 4, 4), token % 2)
+                yield load(dot, 16 * token + row, 4) + sums
+
+    def meaning(woven: Expr, q: Expr, token: Expr, _: Expr, row: Expr, octet: Expr, j: Expr) -> Expr:
+        return (woven[octet, row, j].astype("int32") - lift) * q[token, 2 * octet + j // 4, j % 4].astype("int32")
+
+    operands = {
+        "dot": ((tokens, 1, 16), "int32"),
+        "woven": ((octets, 16, 8), "uint8"),
+        "q": ((tokens, 2 * octets, 4), "int8"),
+    }
+    return Instruction(f"neon_matrices{tokens}x{octets}_{lift}", operands, meaning, code, (octets, 8), scratch=True)
