@@ -22,6 +22,12 @@ static void check(int error) {
 
 static float noise(void) { return (float)rand() / (float)RAND_MAX - 0.5f; }
 
+#ifdef _WIN32
+#include <malloc.h>
+#define aligned_alloc(alignment, size) _aligned_malloc(size, alignment)
+#define free _aligned_free
+#endif
+
 static void *aligned(size_t size) {
   const size_t unit = tmac_alignment();
   return aligned_alloc(unit, (size + unit - 1) / unit * unit);

@@ -36,7 +36,7 @@ def _schedules_digest() -> str:
 def _library(workload: Workload, target: Target, schedule: str | None, *state: object) -> Library:
     key = workload, target.name, schedule, cpu.name(), state
     text, _, binary = cached(lambda: _build(workload, target, schedule), *key).partition(b"\0")
-    return Library.in_memory({manifest.NAME: text, "libtmac.so": binary})
+    return Library.in_memory({manifest.NAME: text, manifest.library_names("tmac", target.triple)[1]: binary})
 
 
 def _build(workload: Workload, target: Target, schedule: str | None) -> bytes:
@@ -45,4 +45,4 @@ def _build(workload: Workload, target: Target, schedule: str | None) -> bytes:
     entries = choosing.entries([workload], target, choosing.winners([target])[0], schedule)
     files = linking.link(entries, "tmac", static=False)
     checking.verify(files)
-    return files[manifest.NAME] + b"\0" + files["libtmac.so"]
+    return files[manifest.NAME] + b"\0" + files[manifest.library_names("tmac", target.triple)[1]]

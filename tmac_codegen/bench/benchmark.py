@@ -96,7 +96,8 @@ def versions(against: Sequence[str]) -> dict[str, str]:
 
 def _compare(problem: Problem, type_name: str | None, field: Field, rounds: int) -> Comparison:
     workload, threads, target = problem.workload, problem.threads, find_target(field.target)
-    os.sched_setaffinity(0, cores_in_order()[:threads])  # every contender's threads inherit these cores
+    if cpu.SYSTEM == "linux":
+        os.sched_setaffinity(0, cores_in_order()[:threads])  # every contender's threads inherit these cores
     sample, libraries = Sample(workload, format_name=type_name), field.libraries(workload)
     x, copies = sample.activations(problem.batch), copies_for(workload, problem.batch)
     entrants = []

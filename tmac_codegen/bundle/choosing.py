@@ -26,11 +26,13 @@ class Winner:
     shipped: bool
 
 
-def winners(targets: Sequence[Target], tuned_for: str | None = None, any_cpu: bool = False) -> list[list[Winner]]:
+def winners(
+    targets: Sequence[Target], tuned_for: str | None = None, any_cpu: bool = False, here: str | None = None
+) -> list[list[Winner]]:
     """For each target, one CPU's winners: the user's before the shipped, and the latest first.
 
-    The CPU is `tuned_for`, or else this one. With `any_cpu`, the only CPU that the user tuned for the target stands in
-    for it or, if there is none, the only shipped one.
+    The CPU is `tuned_for`, or else `here`, which is this one by default. With `any_cpu`, the only CPU that the user
+    tuned for the target stands in for it or, if there is none, the only shipped one.
     """
     names = [target.name for target in targets]
     found = [
@@ -49,7 +51,7 @@ def winners(targets: Sequence[Target], tuned_for: str | None = None, any_cpu: bo
     def for_target(name: str) -> list[Winner]:
         own = [winner for winner in found if winner.record.target == name]
         likely = {winner.record.cpu for winner in own if not winner.shipped} or {winner.record.cpu for winner in own}
-        chosen = tuned_for or (likely.pop() if any_cpu and len(likely) == 1 else cpu.name())
+        chosen = tuned_for or (likely.pop() if any_cpu and len(likely) == 1 else here or cpu.name())
         return [winner for winner in own if winner.record.cpu == chosen]
 
     return [for_target(name) for name in names]
@@ -96,7 +98,9 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
     ]
     if not usable:
         schedule = rivals.favourite(problem.batch)
-        return Choice(problem.batch, schedule, schedule.heuristic(problem), "heuristic")
+        return Choice(
+            problem.batch, schedule, schedule.heuristic(problem), "heuristic" + ", estimated" * schedule.estimated
+        )
 
     def is_stale(record: Record) -> bool:
         return record.source != source_digest(schedules[record.schedule])

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..registry import find_schedule
+from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..schedule import Schedule
@@ -35,6 +36,7 @@ def export(
     output: PathLike,
     target: str | Sequence[str] | Target = "host",
     *,
+    system: str = cpu.SYSTEM,
     name: str = "tmac",
     tuned_for: str | None = None,
     schedule: Schedule | str | None = None,
@@ -47,21 +49,23 @@ def export(
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise TmacError(f"{name!r} can't start a C name: use up to 64 letters, digits and _, a letter first")
-    targets = bundle_targets(target)
+    targets = bundle_targets(target, system)
     selection = select(workloads, targets)
     if weights and len(selection.models) != 1:
         raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
     if schedule:  # a fallback that it doesn't serve is left out
         served = [each for each in targets if each.name in find_schedule(schedule).targets]
         targets = served or targets
-    entries = []
+    entries, unchecked = [], []
     for each, known in zip(targets, choosing.winners(targets, tuned_for, target != "host"), strict=True):
         own = choosing.entries(selection.layers, each, known, schedule)
-        if each.runs_here:
-            verify(link(own, name, static=False))
+        if (twin := replace(each, system=cpu.SYSTEM)).runs_here:  # the same kernels, linked for this system
+            verify(link([replace(entry, target=twin) for entry in own], name, static=False))
+        else:
+            unchecked.append(each.name)
         entries += own
     files = link(entries, name)
-    files |= folder.companions(name)
+    files |= folder.companions(name, targets[0])
     with folder.staging(Path(output), name, [*files, *[model_weights.NAME] * weights]) as draft:
         folder.write(draft, files)
         if weights:
@@ -70,4 +74,4 @@ def export(
             model_weights.write(
                 draft / model_weights.NAME, model_weights.packer(entries), model, names, lambda n: progress(n, total)
             )
-    return Bundle(Path(output), entries, selection, [each.name for each in targets if not each.runs_here])
+    return Bundle(Path(output), entries, selection, unchecked)

@@ -24,14 +24,17 @@ def link(entries: Sequence[Entry], prefix: str, static: bool = True) -> dict[str
         compiled = beside.map(lambda name: _compiled(name, sources, target), ("pool.c", *_DRIVER, "all.c"))
         kernels = [kernel.object(prefix) for kernel in catalogue.kernels.values()]
         pool, *driver = compiled
-    core = toolchain.merge([*driver, *kernels])
-    files = {f"lib{prefix}.so": toolchain.link_shared([core, pool])}
+    core = toolchain.merge([*driver, *kernels], target)
+    archive, shared = manifest.library_names(prefix, target.triple)
+    files = {shared: toolchain.link_shared([*core, pool], target, shared)}
     if static:
-        files[f"lib{prefix}.a"] = toolchain.archive({"kernels.o": core, "pool.o": pool})
+        members = {f"kernels{number or ''}.o": data for number, data in enumerate(core)}
+        files[archive] = toolchain.archive(members | {"pool.o": pool})
     content = {
         "format_version": manifest.VERSION,
         "name": prefix,
         "generator": f"tmac-codegen {version('tmac-codegen')}, TVM {version('apache-tvm')}",
+        "system": target.triple,
         "targets": list(dict.fromkeys(entry.target.name for entry in entries)),
         "files": {name: manifest.checksum(data) for name, data in files.items()},
         "entries": [entry.to_json(prefix) for entry in entries],

@@ -1,53 +1,101 @@
-"""The C compiler, linker and archiver in the ziglang wheel, called directly so that zig builds and caches nothing."""
+"""The C compiler, linkers and archiver in the ziglang wheel, called directly so that zig builds no C library."""
 
 import importlib.resources
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..home import cache_folders
 from ..targets import Target
 
 _ZIG = Path(str(importlib.resources.files("ziglang")))
-_LIBC_HEADERS = ("x86-linux-gnu", "generic-glibc", "x86-linux-any", "any-linux-any")
 
 # TVM adds weak float16 conversions to every object. No kernel calls them, and they would displace an app's own.
+_CONVERSIONS = b"__truncsfhf2", b"__extendhfsf2"
 _DISCARD = b"SECTIONS { /DISCARD/ : { *(.text.tvm.fp16.conv) *(.debug_*) *(.eh_frame) *(.comment) } }"
+
+_WINDOWS_IMPORTS = {
+    "ntdll": "__chkstk",
+    "kernel32": """AcquireSRWLockExclusive CloseHandle CreateThread GetActiveProcessorCount GetCurrentProcessId
+        GetProcessHeap HeapAlloc HeapFree InitializeConditionVariable InitializeSRWLock IsProcessorFeaturePresent
+        QueryPerformanceCounter QueryPerformanceFrequency ReleaseSRWLockExclusive SleepConditionVariableSRW
+        SwitchToThread WaitForSingleObject WakeConditionVariable""",
+}
 
 
 def compile_c(name: str, files: Mapping[str, bytes], target: Target, hosted: bool = False) -> bytes:
     """Compiles one of `files` for the plainest CPU of the target's kind. Only `hosted` code may use libc."""
-    flags = [
-        "-target",
-        target.triple,
-        "-std=c11",
-        "-O2",
-        "-fPIC",
-        "-fno-stack-protector",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-    ]
+    triple = target.triple.replace("msvc", "gnu") if hosted else target.triple  # zig has MinGW's headers
+    flags = ["-target", triple, "-std=c11", "-O2", "-fno-stack-protector", "-Wall", "-Wextra", "-Werror"]
+    flags += ["-fPIC"] * (target.system != "windows") + ["-mno-outline-atomics"] * (target.arch == "aarch64")
     flags += ["-nostdinc", "-isystem", str(_ZIG / "lib" / "include")]
     if hosted:
-        flags += ["-D__GLIBC_MINOR__=17", *(f"-isystem{_ZIG / 'lib/libc/include' / name}" for name in _LIBC_HEADERS)]
+        flags += ["-D__GLIBC_MINOR__=17", *(f"-isystem{_ZIG}/lib/libc/include/{each}" for each in _headers(target))]
     else:
         flags.append("-ffreestanding")
     return _run(["clang", *flags, "-c", name, "-o", "output"], files)
 
 
-def merge(objects: Sequence[bytes]) -> bytes:
-    """One object from several, which must need nothing from outside, not even libc."""
+def _headers(target: Target) -> list[str]:
+    """Android's pthread types are no larger than glibc's, and the pool only hands them to libc, so one set serves."""
+    arch = target.arch.removesuffix("_64")
+    linux = [f"{arch}-linux-gnu", "generic-glibc", f"{arch}-linux-any", "any-linux-any"]
+    return {"macos": ["any-darwin-any"], "windows": ["any-windows-any"]}.get(target.system, linux)
+
+
+def merge(objects: Sequence[bytes], target: Target) -> list[bytes]:
+    """ELF objects become one, which must need nothing from outside, not even libc. No linker here merges others."""
+    if target.system in ("macos", "windows"):
+        for name in _CONVERSIONS:  # a name of the same length moves nothing in the file
+            objects = [data.replace(name, b"t" + name[1:]) for data in objects]
+        return list(objects)
     files = _numbered(objects)
     merged = _run(["ld.lld", "-r", "-T", "discard.ld", *files, "-o", "output"], files | {"discard.ld": _DISCARD})
     _run(["ld.lld", "-shared", "--no-undefined", "merged.o", "-o", "output"], {"merged.o": merged})
-    return merged
+    return [merged]
 
 
-def link_shared(objects: Sequence[bytes]) -> bytes:
-    """The pool's calls to libc are left for the loading program to satisfy."""
+def link_shared(objects: Sequence[bytes], target: Target, name: str) -> bytes:
+    """On Linux, the pool's calls to libc are left for the loading program to satisfy."""
     files = _numbered(objects)
-    return _run(["ld.lld", "-shared", "-Bsymbolic", "-z", "now", "-z", "noexecstack", *files, "-o", "output"], files)
+    if target.system == "macos":
+        flags = ["-dynamic", "-target", f"{target.arch}-macos.11.0", "-fno-compiler-rt", "-fstrip", "-lc"]
+        return _run(["build-lib", *flags, "-install_name", f"@rpath/{name}", *files, "-femit-bin=output"], files)
+    if target.system == "windows":
+        return _link_dll(files, target, name)
+    flags = ["-shared", "-Bsymbolic", "-z", "now", "-z", "noexecstack"]
+    if target.system == "android":  # its loader looks only in the libraries that one names, and pages may be 16 KB
+        empty = compile_c("libc.c", {"libc.c": b"static __attribute__((used)) int unused;"}, target)
+        files["libc.so"] = _run(["ld.lld", "-shared", "-soname", "libc.so", "c.o", "-o", "output"], {"c.o": empty})
+        flags += ["-soname", name, "-z", "max-page-size=16384"]
+    return _run(["ld.lld", *flags, *files, "-o", "output"], files)
+
+
+def _link_dll(files: dict[str, bytes], target: Target, name: str) -> bytes:
+    """With no C runtime, whose only part to play would be the mark that floats are used."""
+    machine = {"x86_64": "x64", "aarch64": "arm64"}[target.arch]
+    files["floats.o"] = compile_c("floats.c", {"floats.c": b"int _fltused;"}, target)
+    for library, names in _WINDOWS_IMPORTS.items():
+        listing = "\n".join([f"LIBRARY {library}.dll", "EXPORTS", *names.split()]).encode()
+        files[f"{library}.lib"] = _run(["lib", f"-machine:{machine}", "-def:a.def", "-out:output"], {"a.def": listing})
+    flags = [
+        "-dll",
+        "-noentry",
+        "-nodefaultlib",
+        "-lldmingw",
+        "-export-all-symbols",
+        "-exclude-symbols:_fltused",
+        "-Brepro",
+    ]
+    return _run(["lld-link", *flags, *files, f"-out:{name}"], files, name)
+
+
+def link_static(files: Mapping[str, bytes], arch: str) -> bytes:
+    """A program that runs on any Linux or Android. Zig first builds musl for it, once."""
+    flags = ["-target", f"{arch}-linux-musl", "-static", "-O2", "-s", "-fno-sanitize=all"]
+    return _run(["cc", *flags, *(name for name in files if name.endswith(".c")), "-o", "output"], files)
 
 
 def archive(members: Mapping[str, bytes]) -> bytes:
@@ -58,11 +106,17 @@ def _numbered(objects: Sequence[bytes]) -> dict[str, bytes]:
     return {f"{number}.o": data for number, data in enumerate(objects)}
 
 
-def _run(arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+def _run(arguments: Sequence[str], files: Mapping[str, bytes], output: str = "output") -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
-        done = subprocess.run([_ZIG / "zig", *arguments], cwd=folder, capture_output=True, text=True)
+        caches = {
+            "ZIG_GLOBAL_CACHE_DIR": str(cache_folders()[-1].resolve() / "zig"),
+            "ZIG_LOCAL_CACHE_DIR": f"{folder}/cache",
+        }
+        done = subprocess.run(
+            [_ZIG / "zig", *arguments], cwd=folder, env=os.environ | caches, capture_output=True, text=True
+        )
         if done.returncode:
             raise OSError(f"{arguments[0]} failed: {done.stderr.strip()}")
-        return Path(folder, "output").read_bytes()
+        return Path(folder, output).read_bytes()

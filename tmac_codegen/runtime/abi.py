@@ -3,13 +3,16 @@
 import ctypes
 import hashlib
 import os
+import tempfile
 import threading
 from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import cpu
 from .errors import TmacError
 
 ALIGNMENT = 64
@@ -82,11 +85,22 @@ def load_library(binary: bytes) -> ctypes.CDLL:
     key = hashlib.sha256(binary).digest()
     with _loading:
         if key not in _loaded:
-            descriptor = os.memfd_create("tmac")  # stays open, so that no later library gets the same path
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(binary)
-            _loaded[key] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            _loaded[key] = (_load_from_memory if cpu.SYSTEM == "linux" else _load_from_file)(binary)
         return _loaded[key]
+
+
+def _load_from_memory(binary: bytes) -> ctypes.CDLL:
+    descriptor = os.memfd_create("tmac")  # stays open, so that no later library gets the same path
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(binary)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _load_from_file(binary: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="tmac-", ignore_cleanup_errors=True) as folder:  # Windows keeps it locked
+        path = Path(folder, f"{hashlib.sha256(binary).hexdigest()}.library")
+        path.write_bytes(binary)
+        return ctypes.CDLL(str(path))
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

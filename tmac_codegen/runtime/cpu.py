@@ -1,39 +1,70 @@
-"""What Linux says of this machine's processor."""
+"""What the operating system says of a processor."""
 
 import ctypes
 import functools
 import os
+import platform
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+SYSTEMS = {"linux": "linux-gnu", "android": "linux-android", "macos": "apple-macos11", "windows": "pc-windows-msvc"}
+SYSTEM = {"darwin": "macos", "win32": "windows", "android": "android"}.get(sys.platform, "linux")
+ARCH = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+
+_APPLE_FEATURES = {"FEAT_DotProd": "asimddp", "FEAT_I8MM": "i8mm"}
 _ASK_FOR_TILES = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
+class Processor:
+    """From the text of /proc/cpuinfo."""
+
+    def __init__(self, text: str) -> None:
+        def all_of(key: str) -> list[str]:
+            return re.findall(rf"^{key}\s*:[ \t]*(.*)", text, re.MULTILINE)
+
+        self.cores = [int(number) for number in all_of("processor")]
+        self.features = frozenset("".join((all_of("flags") or all_of("Features"))[:1]).split())
+        makers_and_parts = zip(all_of("CPU implementer"), all_of("CPU part"), strict=False)
+        self.parts = sorted({f"{int(maker, 16):02x}{int(part, 16):03x}" for maker, part in makers_and_parts})
+        self.arch = "aarch64" if "asimd" in self.features else "x86_64"
+        # A name fit for a folder. Virtual machines hide an x86 model's name, so its numbers follow.
+        model = " ".join(value for key in ("model name", "cpu family", "model") for value in all_of(key)[:1])
+        words = re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)|\bcpu\b|\bprocessor\b|@ *\S+", "", model.lower()))
+        self.name = "-".join(["arm", *self.parts] if self.parts else words) or "unknown"
+
+
+def from_sysctl(text: str) -> Processor:
+    """Apple silicon, from the text of `sysctl hw.optional machdep.cpu`."""
+    values = dict(re.findall(r"^(?:\S+\.)?(\w+): (.*)", text, re.MULTILINE))
+    features = " ".join(name for key, name in _APPLE_FEATURES.items() if values.get(key) == "1")
+    return Processor(f"model name: {values['brand_string']}\nFeatures: asimd {features}")
+
+
 @functools.cache
-def _first_core() -> dict[str, str]:
+def processor() -> Processor:
+    if (SYSTEM, ARCH) == ("macos", "aarch64"):
+        return from_sysctl(subprocess.check_output(["/usr/sbin/sysctl", "hw.optional", "machdep.cpu"], text=True))
     path = Path("/proc/cpuinfo")
-    lines = path.read_text().partition("\n\n")[0].splitlines() if path.exists() else []
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return Processor(path.read_text() if path.exists() else "")
 
 
 @functools.cache
 def features() -> frozenset[str]:
     """Those that this process may use."""
-    flags = frozenset(_first_core().get("flags", "").split())
+    flags = processor().features
     if "amx_tile" in flags and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES)):
         return flags - {"amx_tile", "amx_int8"}
     return flags
 
 
 def name() -> str:
-    """A name fit for a folder. Virtual machines hide the model's name, so it ends in the family and model numbers."""
-    core = _first_core()
-    model = re.sub(r"\((r|tm)\)|\bcpu\b|\bprocessor\b|@.*", "", core.get("model name", "unknown").lower())
-    return "-".join(re.findall(r"[a-z0-9]+", f"{model} {core.get('cpu family', '')} {core.get('model', '')}"))
+    return processor().name
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(os.sched_getaffinity(0)) if SYSTEM in ("linux", "android") else os.cpu_count() or 1
 
 
 def last_cache_bytes() -> int:

@@ -17,7 +17,7 @@ from .files import PathLike
 from .formats import Format
 from .layer import Layer
 from .layout import Layout
-from .manifest import NAME, read_binary, read_manifest
+from .manifest import NAME, read_binary, read_manifest, shared_name
 from .packed import Packed
 from .store import Stored
 from .weights import QuantizedWeights, as_floats
@@ -28,17 +28,19 @@ class Library:
 
     def __init__(self, folder: PathLike) -> None:
         manifest = read_manifest(Path(folder))
-        self._open(str(folder), manifest, read_binary(Path(folder), manifest, f"lib{manifest['name']}.so"))
+        self._open(str(folder), manifest, read_binary(Path(folder), manifest, shared_name(manifest)))
 
     @classmethod
     def in_memory(cls, files: Mapping[str, bytes]) -> "Library":
         """From a bundle's files, as they were just built."""
         library, manifest = cls.__new__(cls), json.loads(files[NAME])
-        library._open("the library", manifest, files[f"lib{manifest['name']}.so"])
+        library._open("the library", manifest, files[shared_name(manifest)])
         return library
 
     def _open(self, folder: str, manifest: dict[str, Any], binary: bytes) -> None:
         self.folder, self.manifest = folder, manifest
+        if manifest["system"] != f"{cpu.ARCH}-{cpu.SYSTEMS[cpu.SYSTEM]}":
+            raise TmacError(f"{folder} was exported for {manifest['system']}, so it runs only on such a device")
         self.code = Code(binary, manifest["name"])
         self.entries: dict[Format, dict[str, Any]] = {}  # for each format, the one that the C library picks here
         for entry in self.manifest["entries"]:

@@ -11,6 +11,17 @@ NAME = "kernels.json"
 VERSION = 1
 
 
+def library_names(name: str, triple: str) -> tuple[str, str]:
+    """Of the static library and the shared one."""
+    if "windows" in triple:
+        return f"{name}.lib", f"{name}.dll"
+    return f"lib{name}.a", f"lib{name}.{'dylib' if 'macos' in triple else 'so'}"
+
+
+def shared_name(manifest: dict[str, Any]) -> str:
+    return library_names(manifest["name"], manifest["system"])[1]
+
+
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 

@@ -10,7 +10,8 @@ from .abi import Code
 MOST_THREADS_BY_DEFAULT = 8
 
 _handles: list[int] = []
-os.register_at_fork(after_in_child=_handles.clear)  # threads don't survive a fork
+if cpu.SYSTEM != "windows":
+    os.register_at_fork(after_in_child=_handles.clear)  # threads don't survive a fork
 
 
 def default_threads() -> int:

@@ -1,13 +1,8 @@
 /* The optional thread pool. Tasks go to whichever thread is free, the caller's included, so a slow or
  * descheduled core delays one task at most. */
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
+#include "system.h"
+
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "tmac.h"
 
@@ -25,7 +20,7 @@ typedef struct {
 
 typedef struct pool {
   tmac_pool interface;
-  pid_t process;
+  int process;
   int workers;
   atomic_int busy, closing, threads;
   void (*task)(void *, int64_t);
@@ -35,16 +30,14 @@ typedef struct pool {
   worker worker[];
 } pool;
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
-}
-
 /* Yielding lets a thread with work have the core, where there are more threads than cores. */
 static void wait_briefly(unsigned spins) {
   if (spins % SPINS_PER_YIELD == 0) sched_yield();
+#ifdef __x86_64__
   __builtin_ia32_pause();
+#else
+  __asm__ volatile("yield");
+#endif
 }
 
 static int has_work(pool *p, int number) { return p->unclaimed > 0 && number < p->threads; }
@@ -103,24 +96,16 @@ static void run(tmac_pool *interface, int threads, void (*task)(void *, int64_t)
 int tmac_pool_create(int threads, tmac_pool **created) {
   if (threads < 1 || !created) return TMAC_ERROR_ARGUMENT;
   *created = NULL;
-  cpu_set_t cores;
-  if (!sched_getaffinity(0, sizeof cores, &cores) && threads > CPU_COUNT(&cores)) threads = CPU_COUNT(&cores);
+  if (threads > usable_cores()) threads = usable_cores();
   pool *p = calloc(1, sizeof *p + (size_t)(threads - 1) * sizeof(worker));
   if (!p) return TMAC_ERROR_THREADS;
   p->interface.run = run, p->process = getpid();
-
-  /* Workers inherit a mask that leaves signals to the program's own threads. */
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
   for (; p->workers < threads - 1; p->workers++) {
     worker *w = &p->worker[p->workers];
     w->pool = p, w->number = p->workers + 1;
-    if (pthread_mutex_init(&w->lock, NULL) || pthread_cond_init(&w->wake, NULL) ||
-        pthread_create(&w->thread, NULL, serve, w))
+    if (pthread_mutex_init(&w->lock, NULL) || pthread_cond_init(&w->wake, NULL) || start_thread(&w->thread, serve, w))
       break;
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (p->workers < threads - 1) {
     tmac_pool_destroy(&p->interface);
     return TMAC_ERROR_THREADS;
