@@ -28,6 +28,10 @@ def nmse(y: NDArray[Any], exact: NDArray[np.float64]) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+class Wrong(Exception):
+    """A kernel gave a wrong answer."""
+
+
 class Verdict(NamedTuple):
     nmse: float
     passed: bool

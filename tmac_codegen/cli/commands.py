@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 5  # of progress, where there is no terminal to draw a 
 
 
 def targets(options: Namespace) -> None:
-    best = next((target.name for target in TARGETS.values() if target.runs_here), None)
+    best = find_target("host").name if any(target.runs_here for target in TARGETS.values()) else None
     rows = [
         ["target", "runs here", ""],
         ["host", "yes" if best else "no", f"this machine, {cpu.name()}: {best or 'no target'}"],
@@ -36,13 +36,15 @@ def tune(options: Namespace) -> None:
 
     selection = select(options.workloads, [find_target(options.target)])
     if options.output:
-        folder.check_destination(Path(options.output), "tmac", [manifest.NAME, *folder.companions("tmac")])
+        folder.check_destination(
+            Path(options.output), "tmac", [manifest.NAME, *folder.companions("tmac", find_target(options.target))]
+        )
     printing.uncovered(selection)
     last_line = time.monotonic()
     with printing.bar() as bar:
         task = bar.add_task("Starting", total=None, note="")
 
-        def show(now: tuning.Progress) -> None:
+        def report(now: tuning.Progress) -> None:
             nonlocal last_line
             note = f"{now.trials} trials, {printing.standing(now.best)}"
             left = f"{note}, {now.seconds_left:.0f} s left"
@@ -62,21 +64,31 @@ def tune(options: Namespace) -> None:
         winners = tuning.tune(
             selection,
             options.target,
+            device=options.device,
             minutes=options.minutes,
             batches=options.batch,
             threads=options.threads,
             schedule=options.schedule,
-            progress=show,
+            progress=report,
         )
     best, wanted = winners[0], len(selection.layers) * len(options.batch) * len(options.threads or [None])
     if len(winners) < wanted:
         print(f"The time ran out after {len(winners)} of {wanted} searches. The same command goes on with the rest.")
     print(f"The trials are in {log_path(best.cpu)}")
+    system = {"local": cpu.SYSTEM, "adb": "android"}.get(options.device.partition(":")[0], "linux")
     if options.output:
         printing.exported(
-            export(list(selection.layers), options.output, best.target, tuned_for=best.cpu, schedule=options.schedule)
+            export(
+                list(selection.layers),
+                options.output,
+                best.target,
+                system=system,
+                tuned_for=best.cpu,
+                schedule=options.schedule,
+            )
         )
     command = ["tmac", "export", *options.workloads, "-o", options.output or "out", "--target", best.target]
+    command += ["--os", system] if system != cpu.SYSTEM else []
     command += ["--schedule", options.schedule] if options.schedule else []
     print(f"To export with these results:\n  {shlex.join([*command, '--tuned-for', best.cpu])}")
 
@@ -90,6 +102,7 @@ def export(options: Namespace) -> None:
             options.workloads,
             options.output,
             options.target,
+            system=options.os,
             name=options.name,
             tuned_for=options.tuned_for,
             schedule=options.schedule,
@@ -103,11 +116,20 @@ def export(options: Namespace) -> None:
 def check(options: Namespace) -> None:
     from ..bundle import checking
 
-    results = list(checking.check(options.bundle))
+    results = list(checking.check(options.bundle, options.device))
     printing.table([[str(r.problem), f"NMSE {r.nmse:.1e}", "ok" if r.passed else "WRONG"] for r in results])
     if wrong := sum(not result.passed for result in results):
         raise TmacError(f"{wrong} of the {len(results)} kernels in {options.bundle} are wrong")
     print(f"All {len(results)} kernels are right.")
+
+
+def show(options: Namespace) -> None:
+    from .. import stages
+    from ..selection import select
+
+    target = find_target(options.target)
+    for workload in select(options.workloads, [target]).layers:
+        print(stages.show(Problem(workload, options.batch), target, options.stage, options.schedule))
 
 
 def bench(options: Namespace) -> None:

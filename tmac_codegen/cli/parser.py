@@ -4,6 +4,7 @@ import argparse
 from importlib.metadata import version
 
 from ..presets import PRESETS
+from ..runtime.cpu import SYSTEM, SYSTEMS
 
 _WORKLOAD = (
     "FORMAT:OUTPUTSxINPUTS (w2g128z:4096x4096); a quantised model's file, folder or Hugging Face id; "
@@ -41,25 +42,35 @@ def parser() -> argparse.ArgumentParser:
     export = command("export", "write a bundle: libraries, a C header and a Python runtime")
     check = command("check", "run a bundle against the reference", workloads=False)
     bench = command("bench", "time kernels beside the memory read limit and peers")
+    show = command("show", "print a kernel at one stage of its making")
 
     export.add_argument("--target", default="host", metavar="T,...", help="from `tmac targets` (default: host)")
-    for each in (tune, bench):
+    for each in (tune, bench, show):
         each.add_argument("--target", default="host", metavar="T", help="one of `tmac targets` (default: host)")
-    for each in (tune, export):
+    for each in (tune, export, show):
         each.add_argument("--schedule", metavar="NAME", help="an installed schedule, in place of each format's default")
     for each in (tune, bench):
         each.add_argument("--batch", type=_counts, default=[1], metavar="B,...", help="tokens in a call (default: 1)")
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's cores, up to 8")
     for each in (tune, check):
-        each.add_argument("--device", default="local", choices=["local"], help="where kernels run (default: local)")
+        each.add_argument(
+            "--device",
+            default="local",
+            metavar="D",
+            help="local, adb[:SERIAL], ssh://HOST, rpc://HOST:PORT/KEY or qemu",
+        )
 
     tune.add_argument("--minutes", type=float, help="the time budget (default: half a minute a layer, at most 10)")
     tune.add_argument("-o", "--output", metavar="DIR", help="then export a bundle to this folder")
     export.add_argument("-o", "--output", metavar="DIR", required=True, help="the bundle's folder")
-    export.add_argument("--os", default="linux", choices=["linux"], help="the system to link for (default: linux)")
+    export.add_argument(
+        "--os", default=SYSTEM, choices=list(SYSTEMS), help="the system to link for (default: this one)"
+    )
     export.add_argument("--tuned-for", metavar="CPU", help="whose tuning results to use (default: this machine's)")
     export.add_argument("--name", default="tmac", metavar="PREFIX", help="replaces `tmac` in files and symbols")
     export.add_argument("--weights", action="store_true", help="also pack the model's weights")
+    show.add_argument("--stage", required=True, choices=["te", "tir", "llvm", "asm", "layout", "cycles"])
+    show.add_argument("--batch", type=_count, default=1, metavar="B", help="tokens in a call (default: 1)")
     check.add_argument("bundle", metavar="DIR")
     bench.add_argument("--against", type=_names, default=[], metavar="PEER,...", help="llama.cpp, onnxruntime")
     bench.add_argument("--schedule", type=_names, default=[], metavar="NAME,...", help="schedules to compare")

@@ -67,7 +67,9 @@ def exported(bundle: "Bundle") -> None:
             print(f"{entry.layout.format}:{plan.outputs}x{plan.inputs}, {entry.target.name}, {threads}")
             for origin, batches in origins.items():
                 print(f"  batch {', '.join(batches)}: {origin}")
-    unchecked = f"This CPU can't run the {' or '.join(bundle.unchecked)} kernels: use `tmac check` on one that can."
+    unchecked = (
+        f"This CPU can't run the {' or '.join(bundle.unchecked)} kernels: `tmac check --device` runs them elsewhere."
+    )
     print(f"Wrote {bundle.path}. {unchecked if bundle.unchecked else 'Every kernel ran correctly here.'}")
 
 

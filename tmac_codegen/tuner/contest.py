@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..bundle import choosing
+from ..devices.device import RemoteDevice
 from ..knobs import Problem
 from ..records import Record, Status
+from ..reference import Wrong
 from ..registry import Lineup, source_digest
 from ..runtime.errors import TmacError
 from ..timing.ring import copies_for
 from ..timing.rounds import steady
 from ..timing.worker import Crashed
 from .building import Builders, Candidate, Files, untuned
-from .device import LocalDevice, Wrong
+from .device import LocalDevice
 from .log import Log
 from .search import Search
 
@@ -27,11 +29,13 @@ _FAILURES: dict[type[Exception], Status] = {Wrong: "wrong", Crashed: "crashed", 
 
 
 class Contest:
-    def __init__(self, problem: Problem, rivals: Lineup, log: Log, builders: Builders, device: LocalDevice) -> None:
+    def __init__(
+        self, problem: Problem, rivals: Lineup, log: Log, builders: Builders, device: LocalDevice | RemoteDevice
+    ) -> None:
         self._problem, self._rivals, self._log = problem, rivals, log
         self._builders, self._device = builders, device
         self._heuristic = untuned(rivals, problem)
-        in_use = choosing.choose(problem, rivals, choosing.winners([rivals.target])[0])
+        in_use = choosing.choose(problem, rivals, choosing.winners([rivals.target], here=device.cpu)[0])
         self._in_use = Candidate(in_use.schedule, in_use.knobs)
         self.trials: dict[Candidate, Record] = {}
         self._searches = {}

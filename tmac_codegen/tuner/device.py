@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..knobs import Problem
-from ..reference import Sample
+from ..reference import Sample, Wrong
 from ..runtime import cpu
 from ..runtime.library import Library
-from ..runtime.pool import shared_pool
+from ..runtime.pool import default_threads, shared_pool
 from ..targets import Target
 from ..timing import rounds as timer
 from ..timing.harness import harness
@@ -24,13 +24,10 @@ _SET_UP_TIMEOUT = 600
 _LEAST_TIMEOUT = 5
 
 
-class Wrong(Exception):
-    pass
-
-
 class LocalDevice:
     def __init__(self, target: Target) -> None:
-        self.cpu, self._harness, self._worker = cpu.name(), harness(target), Worker()
+        self.cpu, self.cores, self.default_threads = cpu.name(), cpu.usable_cores(), default_threads()
+        self._harness, self._worker = harness(target), Worker()
 
     def time(self, problem: Problem, libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
         """(libraries, rounds) seconds for one product. The first library is trusted, and sets the timeout.
@@ -73,7 +70,7 @@ _pinned: list[bool] = []
 
 
 def _pin_once(library: Library) -> None:
-    if not _pinned:
+    if not _pinned and cpu.SYSTEM == "linux":  # macOS pins no thread
         before = timer.thread_ids()
         shared_pool(library.code)
         timer.pin(sorted(timer.thread_ids() - before))

@@ -3,17 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..devices.device import RemoteDevice
+from ..devices.links import connector
 from ..knobs import Problem
 from ..records import Record
 from ..registry import lineup
-from ..runtime import cpu
 from ..runtime.errors import TmacError
-from ..runtime.pool import default_threads
 from ..schedule import Schedule
 from ..selection import Named, Selection, select
-from ..targets import find_target
+from ..targets import Target, best_target, find_target
 from ..timing.ring import copies_for
 from .building import Builders
 from .contest import Contest
@@ -37,28 +37,26 @@ def tune(
     workloads: Named | Iterable[Named] | Selection,
     target: str = "host",
     *,
+    device: str = "local",
     minutes: float | None = None,
     batches: int | Sequence[int] = 1,
     threads: int | Sequence[int] | None = None,
     schedule: Schedule | str | None = None,
     progress: Callable[[Progress], object] = lambda progress: None,
 ) -> list[Record]:
-    """Tunes on this machine, logs every trial, and returns the winners, which `export` and `linear` then use.
+    """Tunes on a device, logs every trial, and returns the winners, which `export` and `linear` then use.
 
     Layers that the time doesn't reach have no winner. They borrow their neighbours', and a rerun starts with them.
     """
-    found = find_target(target)
-    if not found.runs_here:
-        raise TmacError(f"this CPU can't run {found.name} kernels, so it can't tune them")
-    selection = workloads if isinstance(workloads, Selection) else select(workloads, [found])
-    shares = _shares(selection, _listed(batches), [default_threads()] if threads is None else _listed(threads))
     if minutes is not None and not 0 < minutes < math.inf:
         raise TmacError(f"minutes must be more than 0, not {minutes}")
-    budget = 60 * minutes if minutes else min(_SECONDS_A_PROBLEM * len(shares), _LONGEST_BY_DEFAULT)
-    end, winners = time.monotonic() + budget, list[Record]()
-
-    with Builders() as builders, LocalDevice(found) as device:
-        log = Log(device.cpu, found)
+    found, machine = _open(target, device)
+    with machine, Builders() as builders:
+        selection = workloads if isinstance(workloads, Selection) else select(workloads, [found])
+        counts = [machine.default_threads] if threads is None else _listed(threads)
+        shares = _shares(selection, _listed(batches), counts, machine.cores)
+        budget = 60 * minutes if minutes else min(_SECONDS_A_PROBLEM * len(shares), _LONGEST_BY_DEFAULT)
+        end, winners, log = time.monotonic() + budget, list[Record](), Log(machine.cpu, found)
         tuned = {record.problem for record in log.records if record.status == "best"}
         for problem in sorted(shares, key=lambda problem: problem in tuned):
             if winners and time.monotonic() >= end:
@@ -67,7 +65,7 @@ def tune(
             deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
             del shares[problem]
             rivals = lineup(found, problem.workload.format, schedule)
-            contest = Contest(problem, rivals, log, builders, device)
+            contest = Contest(problem, rivals, log, builders, machine)
             while not contest.finished:
                 contest.advance(deadline)
                 left = max(0, end - time.monotonic())
@@ -77,16 +75,37 @@ def tune(
     return winners
 
 
+def _open(target: str, device: str) -> tuple[Target, LocalDevice | RemoteDevice]:
+    """On another device, `host` is that device's best target."""
+    if device == "local":
+        found = find_target(target)
+        if not found.runs_here:
+            raise TmacError(f"this CPU can't run {found.name} kernels: tune them on a device that can, with --device")
+        return found, LocalDevice(found)
+    named = None if target == "host" else find_target(target)
+    remote = RemoteDevice(device, connector(device))
+    try:
+        if remote.is_emulator:
+            raise TmacError(f"{device} is an emulator, whose times say nothing of a real CPU: tune on a real device")
+        found = named or best_target(remote.processor.features, remote.processor)
+        if missing := found.features - remote.processor.features:
+            raise TmacError(f"{device} lacks {', '.join(sorted(missing))}, so it can't run {found.name} kernels")
+    except TmacError:
+        remote.close()
+        raise
+    return replace(found, system="linux"), remote
+
+
 def _listed(counts: int | Sequence[int]) -> Sequence[int]:
     return [counts] if isinstance(counts, int) else counts
 
 
-def _shares(selection: Selection, batches: Sequence[int], threads: Sequence[int]) -> dict[Problem, float]:
+def _shares(selection: Selection, batches: Sequence[int], threads: Sequence[int], cores: int) -> dict[Problem, float]:
     """Each layer's share of the run time. The largest go first, and the others start from what they teach."""
     if not batches or min(batches) < 1:
         raise TmacError(f"batches must each be at least 1, not {list(batches)}")
-    if not threads or min(threads) < 1 or max(threads) > cpu.usable_cores():
-        raise TmacError(f"threads must be from 1 to this process's {cpu.usable_cores()} cores, not {list(threads)}")
+    if not threads or min(threads) < 1 or max(threads) > cores:
+        raise TmacError(f"threads must be from 1 to the {cores} cores at hand, not {list(threads)}")
     layers = sorted(selection.layers.items(), key=lambda layer: -layer[0].nbytes * layer[1])
     for workload, _ in layers:
         copies_for(workload, max(batches))

@@ -1,0 +1,28 @@
+"""Builds what is sent to a device."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..bundle import sources
+from ..compiler import toolchain
+from ..home import cached
+from ..targets import plainest_target
+from ..timing import harness
+
+
+def runner(arch: str) -> bytes:
+    """The first build for an architecture also builds its C library, which can take a minute or two."""
+    paths = (
+        Path(__file__).with_name("runner.c"),
+        harness.SOURCE,
+        *(sources.FOLDER / name for name in ("pool.c", "system.h", "tmac.h")),
+    )
+    return cached(lambda: toolchain.link_static({path.name: path.read_bytes() for path in paths}, arch), "runner", arch)
+
+
+def relay(arch: str) -> bytes:
+    files, target = (
+        {"relay.c": Path(__file__).with_name("relay.c").read_bytes()},
+        replace(plainest_target(arch), system="linux"),
+    )
+    return toolchain.link_shared([toolchain.compile_c("relay.c", files, target, hosted=True)], target, "relay.so")

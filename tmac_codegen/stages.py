@@ -1,0 +1,39 @@
+"""`show`: a kernel at each stage of its making, as text."""
+
+from .bundle import choosing
+from .compiler import estimating
+from .compiler.kernels import Kernel
+from .knobs import Problem
+from .registry import lineup
+from .runtime.layout import LEVELS
+from .targets import Target
+
+
+def show(problem: Problem, target: Target, stage: str, schedule: str | None = None) -> str:
+    """For the kernel that `export` would choose."""
+    rivals = lineup(target, problem.workload.format, schedule)
+    choice = choosing.choose(problem, rivals, choosing.winners([target], any_cpu=not target.runs_here)[0])
+    kernel = Kernel(target, choice.schedule, rivals.layout, choice.knobs)
+    return (
+        f"# {problem}, {target.name}: {choice.schedule.name} {choice.knobs} ({choice.origin})\n{_text(kernel, stage)}"
+    )
+
+
+def _text(kernel: Kernel, stage: str) -> str:
+    definition, layout = kernel.definition(), kernel.layout
+    if stage in ("te", "tir"):
+        return str((definition.function() if stage == "te" else kernel.scheduled(definition)).script())
+    if stage in ("llvm", "asm"):
+        return str(kernel.module("tmac").inspect_source("ll" if stage == "llvm" else "asm"))
+    if stage == "cycles":
+        found = estimating.estimate(kernel)
+        return (
+            f"{found.cycles:.2f} cycles for each 1000 weights and each token, estimated for {found.core} by "
+            f"{estimating.PROGRAM}\n{found.spills} vector loads and stores on the stack in the inner loop"
+        )
+    sizes = f"{layout.rows} outputs", f"{layout.inputs} inputs", f"{layout.span} inputs", f"{layout.step} inputs"
+    lines = [layout.name]
+    for depth, (level, size) in enumerate(zip(LEVELS, sizes, strict=True)):
+        lines.append(f"{'  ' * depth}{level} of {size}")
+        lines += [f"{'  ' * depth}  {p.field}, {p.nbytes} bytes: {p}" for p in layout.pieces if p.per == level]
+    return "\n".join(lines)
