@@ -1,14 +1,16 @@
 """Every schedule on every layout that it reads, with a library and sample weights for each."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from tools import needs_qemu, qemu_cpu, qemu_runner
 
 from tmac_codegen import Format, QuantizedWeights, TmacError, quantize, reference, registry
 from tmac_codegen.bundle.choosing import BATCH_RANGES
 from tmac_codegen.bundle.contents import Choice, Entry, Plan
 from tmac_codegen.bundle.linking import link
+from tmac_codegen.devices.remote import RemoteLibrary
 from tmac_codegen.knobs import Problem
 from tmac_codegen.runtime import Library, reals
 from tmac_codegen.runtime.formats import GGUF_TYPES
@@ -76,16 +78,23 @@ def one_of_each_kind(cases):
 
 
 def _all_cases():
-    """On the plainest target that it serves, a schedule meets every format natively, or each kind emulated."""
+    """On the plainest target that it serves, a schedule meets every format if this CPU runs that target.
+
+    Otherwise it meets one of each kind: as real object code under QEMU where that can run it, or else emulated.
+    """
     for schedule in registry.installed():
         target = [target for target in TARGETS.values() if target.name in schedule.targets][-1]
         if target.runs_here:
             yield from cases_of(target, schedule)
         else:
-            yield from one_of_each_kind(cases_of(target.emulation(), schedule))
+            yield from one_of_each_kind(cases_of(target if needs_qemu(target) else target.emulation(), schedule))
 
 
 CASES = list(_all_cases())
+
+
+def on_this_machine(case):
+    return case if case.target.runs_here else replace(case, target=case.target.emulation())
 
 
 def library_files(case):
@@ -94,9 +103,13 @@ def library_files(case):
     return link([Entry(case.target, case.layout, [Plan(512, 1024, 1, choices)])], "tmac", static=False)
 
 
+def loaded(target, files):
+    return RemoteLibrary(qemu_runner(qemu_cpu(target)), files) if needs_qemu(target) else Library.in_memory(files)
+
+
 @functools.cache
 def library_of(case):
-    return Library.in_memory(library_files(case))
+    return loaded(case.target, library_files(case))
 
 
 def gaussian(*shape, seed=0):

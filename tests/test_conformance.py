@@ -15,6 +15,7 @@ from kernel_cases import (
     gaussian,
     gaussian_weights,
     library_of,
+    loaded,
     one_of_each_kind,
     random_weights,
     serves,
@@ -205,7 +206,7 @@ TWO_LEVELS = st.builds(
 
 
 def library_with(case, problem, knobs):
-    return Library.in_memory(build(case.lineup, problem, Candidate(case.schedule, knobs)))
+    return loaded(case.target, build(case.lineup, problem, Candidate(case.schedule, knobs)))
 
 
 @pytest.mark.parametrize(("target", "schedule"), PAIRS, ids=lambda part: part.name)
@@ -244,12 +245,15 @@ def test_every_targets_defaults(target, emulated, tmp_path):
         assert nmse(library.pack(weights)(x), product(weights, x)) <= GAUSSIAN_BOUND
 
 
+NATIVE = [(target, schedule) for target, schedule in PAIRS if target.runs_here and not target.emulated]
+
+
 def widest(pair):
     return max((case for case in CASES if (case.target, case.schedule) == pair), key=lambda case: case.format.bits)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", map(widest, PAIRS), ids=str)
+@pytest.mark.parametrize("case", map(widest, NATIVE), ids=str)
 def test_weights_past_two_gigabytes(case):
     library, inputs = library_of(case), 1 << 14
     distinct = random_weights(case.format, 7 * case.layout.rows, inputs)
@@ -265,7 +269,7 @@ def test_weights_past_two_gigabytes(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", map(widest, PAIRS), ids=str)
+@pytest.mark.parametrize("case", map(widest, NATIVE), ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1 << 15, 32), (32, 1 << 15)])
 def test_activations_tables_and_outputs_past_two_gigabytes(case, outputs, inputs):
     weights, x = random_weights(case.format, outputs, inputs), gaussian(7, inputs)

@@ -27,7 +27,9 @@ def real_layers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in CASES if not case.format.codebook], ids=str)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.target.runs_here and not case.format.codebook], ids=str
+)
 def test_real_activations_lose_no_more_than_in_llama_cpp(case, real_layers):
     ours, theirs = [], []
     for dense, x, rounded in real_layers:

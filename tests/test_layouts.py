@@ -2,7 +2,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from kernel_cases import CASES, gaussian, library_of, random_weights
+from kernel_cases import CASES, gaussian, library_of, on_this_machine, random_weights
 from models.model_files import random_blocks
 
 from tmac_codegen import Format, TmacError
@@ -11,7 +11,7 @@ from tmac_codegen.runtime import reals
 from tmac_codegen.runtime.abi import HEADER_BYTES, aligned_bytes
 from tmac_codegen.runtime.formats import GGUF_TYPES
 
-BY_LAYOUT = list({case.layout: case for case in CASES[::-1]}.values())
+BY_LAYOUT = list({case.layout: case for case in map(on_this_machine, CASES[::-1])}.values())
 
 
 @pytest.mark.parametrize("case", BY_LAYOUT, ids=str)

@@ -114,7 +114,13 @@ def test_a_worker_passes_on_errors_and_is_not_confused_by_printing():
 class FakeDevice:
     """Nothing is built: a library is its knobs. Each timing takes a second on a clock of its own."""
 
-    cpu = cpu.name()
+    cpu, cores, default_threads = cpu.name(), 2, 2
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
 
     def __init__(self):
         self.now, self.spent, self.calls = 0, Counter(), Counter()
@@ -138,7 +144,7 @@ class FakeDevice:
 def fake(monkeypatch):
     fake = FakeDevice()
     monkeypatch.setattr(tuning, "Builders", lambda: nullcontext(fake))
-    monkeypatch.setattr(tuning, "LocalDevice", lambda target: nullcontext(fake))
+    monkeypatch.setattr(tuning, "LocalDevice", lambda target: fake)
     for module in (tuning, contest):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: fake.now))
     return fake
@@ -159,7 +165,7 @@ def test_a_rival_family_is_tried_and_searched_only_if_it_stands_a_chance(fake, m
         return np.array([[1e-9 * (ratio if c.schedule.name == "avx512-dot" else 1)] * rounds for c in candidates])
 
     monkeypatch.setattr(cpu, "features", lambda: TARGETS["avx512"].features)
-    monkeypatch.setattr(tuning, "LocalDevice", lambda target: nullcontext(SimpleNamespace(cpu=fake.cpu, time=seconds)))
+    fake.time = seconds
     assert tmac.tune(WORKLOAD, threads=1, batches=8, minutes=0.5)[0].schedule == best
     tried = sum(record.schedule == "avx512-dot" for record in logged())
     assert tried == 1 if ratio > 1 else tried > 5

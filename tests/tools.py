@@ -1,15 +1,23 @@
 """Runs the system's own tools. One that is missing skips its test, except in CI."""
 
+import functools
 import os
 import shutil
 import subprocess
 
 import pytest
 
+from tmac_codegen.devices.links import connector
+from tmac_codegen.devices.remote import Runner
+
+
+def require(tool):
+    if not shutil.which(tool) and not os.environ.get("CI"):
+        pytest.skip(f"{tool} is not installed")
+
 
 def attempt(*command, **options):
-    if not shutil.which(command[0]) and not os.environ.get("CI"):
-        pytest.skip(f"{command[0]} is not installed")
+    require(command[0])
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
@@ -17,3 +25,20 @@ def run(*command, **options):
     done = attempt(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def needs_qemu(target):
+    return target.arch == "aarch64" and not target.runs_here
+
+
+def qemu_cpu(target):
+    """A model that lacks what the target lacks, SVE included."""
+    return {"neon": "cortex-a53", "neon-dotprod": "cortex-a76"}.get(target.name, "max,sve=off,sme=off")
+
+
+@functools.cache
+def qemu_runner(model):
+    require("qemu-aarch64")
+    runner = Runner(connector(f"qemu:{model}")())
+    runner.start_pool(sorted(os.sched_getaffinity(0))[:2])
+    return runner

@@ -1,0 +1,195 @@
+"""Devices on this machine: a real sshd and a real RPC tracker on loopback, and a stand-in for adb."""
+
+import getpass
+import os
+import socket
+import subprocess
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from stored.faulty import HEURISTIC, Faulty, Panels
+from stored.making import WORKLOAD, logged, problem, shipped  # noqa: F401
+from tools import require, run
+
+import tmac_codegen as tmac
+from tmac_codegen.bundle import checking
+from tmac_codegen.cli import main
+from tmac_codegen.compiler import toolchain
+from tmac_codegen.compiler.kernels import Kernel
+from tmac_codegen.devices import device, links
+from tmac_codegen.registry import lineup
+from tmac_codegen.targets import find_target
+from tmac_codegen.timing.worker import Crashed
+from tmac_codegen.tuner import building
+
+pytestmark = pytest.mark.usefixtures("shipped")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Puts a shell script first on the PATH."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def install(name, script):
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o700)
+
+    return install
+
+
+@pytest.fixture
+def phone(command, tmp_path):
+    """As adb does, it joins the words after `shell -T` with spaces and hands them to the device's shell."""
+    script = f"""
+        [ "$1 $2 $3 $4" = "-s my phone shell -T" ] || exit 9
+        shift 4
+        exec sh -c "$(echo "$*" | sed 's|/data/local/tmp|{tmp_path}|g')"
+    """
+    command("adb", script)
+    return "adb:my phone"
+
+
+@pytest.fixture
+def ssh(command, tmp_path):
+    require("/usr/sbin/sshd")
+    for key in ("host", "user"):
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {
+        "ListenAddress": f"127.0.0.1:{port}",
+        "HostKey": tmp_path / "host",
+        "AuthorizedKeysFile": tmp_path / "user.pub",
+        "StrictModes": "no",
+        "PidFile": "none",
+        "ForceCommand": f'cd {tmp_path} && eval "$SSH_ORIGINAL_COMMAND"',
+    }
+    (tmp_path / "sshd").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
+    (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
+    command(
+        "ssh",
+        f'exec /usr/bin/ssh -F none -i {tmp_path}/user -o UserKnownHostsFile={tmp_path}/known -o BatchMode=yes "$@"',
+    )
+    with subprocess.Popen(["/usr/sbin/sshd", "-D", "-e", "-f", tmp_path / "sshd"], stderr=subprocess.PIPE) as server:
+        try:
+            assert b"listening" in server.stderr.readline()
+            yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def farm():
+    from tvm import rpc
+    from tvm.rpc.tracker import Tracker
+
+    tracker = Tracker("127.0.0.1", 19190, 19290, silent=True)
+    address = "127.0.0.1", tracker.port
+    servers = [rpc.Server("127.0.0.1", 19300, 19400, key="farm", tracker_addr=address, silent=True) for _ in range(2)]
+    try:
+        deadline = time.monotonic() + 60
+        while rpc.connect_tracker(*address).summary()["queue_info"].get("farm", {}).get("free") != 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        yield f"rpc://127.0.0.1:{tracker.port}/farm"
+    finally:
+        for process in (*servers, tracker):
+            process.terminate()
+
+
+def tune(address, schedule):
+    return tmac.tune(WORKLOAD, "avx2", device=address, threads=1, schedule=schedule, minutes=5)
+
+
+@pytest.mark.parametrize("kind", ["phone", "ssh", "farm"])
+def test_a_device_tunes_and_checks(request, kind, tmp_path):
+    address = request.getfixturevalue(kind)
+    (best,) = tune(address, Faulty())
+    assert best.knobs == HEURISTIC
+    assert [record.knobs["prefetch"] for record in logged() if record.status == "wrong"] == [1024]
+    bundle = tmac.export(WORKLOAD, tmp_path / "out", "avx2")
+    assert {result.passed for result in checking.check(bundle, address)} == {True}
+
+
+def test_two_users_share_a_farm(farm):
+    with (
+        device.RemoteDevice(farm, links.connector(farm)) as first,
+        device.RemoteDevice(farm, links.connector(farm)) as second,
+    ):
+        assert first.cpu == second.cpu
+    with pytest.raises(tmac.TmacError, match="no device with the key 'barn'"):
+        tune(farm.replace("farm", "barn"), Panels())
+
+
+def test_tuning_a_phone_ends_with_an_android_export(phone, capsys):
+    assert main(["tune", WORKLOAD, "--device", phone, "--target", "avx2", "--minutes", "0.001", "--threads", "1"]) == 0
+    assert "--os android" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_dropped_connection_blames_no_candidate_and_the_run_resumes(phone, monkeypatch):
+    real = links.Pipe.exchange
+
+    def dropping(link, request, timeout):
+        if len(logged()) == 5:
+            link._process.kill()
+            raise ConnectionError("device offline")
+        return real(link, request, timeout)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(links.Pipe, "exchange", dropping)
+        with pytest.raises(tmac.TmacError, match=r"connection to adb:my phone was lost \(device offline\)"):
+            tune(phone, Panels())
+    tune(phone, Panels())
+    assert [record.status for record in logged()] == ["ok"] * 12 + ["best"]
+
+
+@pytest.mark.parametrize(("body", "failure"), [("__builtin_trap();", Crashed), ("for (;;) {}", TimeoutError)])
+def test_a_device_outlives_a_kernel_that_crashes_or_hangs(phone, monkeypatch, body, failure):
+    target, candidate, real = find_target("avx2"), building.Candidate(Panels(), HEURISTIC), Kernel.object
+    rivals = lineup(target, problem().workload.format, candidate.schedule)
+    good = building.build(rivals, problem(), candidate)
+
+    def broken(kernel, prefix):
+        source = f"void {kernel.symbol(prefix)}(void) {{ {body} }}".encode()
+        return toolchain.compile_c("k.c", {"k.c": source}, target) if kernel.knobs else real(kernel, prefix)
+
+    monkeypatch.setattr(Kernel, "object", broken)
+    with device.RemoteDevice(phone, links.connector(phone)) as remote:
+        with pytest.raises(failure):
+            remote.time(problem(), [good, building.build(rivals, problem(), candidate)], 1)
+        assert (remote.time(problem(), [good, good], 3) > 0).sum() == 6
+
+
+@pytest.mark.parametrize(
+    ("times", "pauses", "gauge"), [([1.1], [], 1), ([2, 1.5, 1.2], [2, 8], 1), ([2] * 4, [2, 8, 20, 0], 2)]
+)
+def test_a_hot_device_is_left_to_cool(monkeypatch, times, pauses, gauge):
+    slept, readings = [], iter(times)
+    monkeypatch.setattr(device, "time", SimpleNamespace(sleep=slept.append))
+    rig = SimpleNamespace(_coolest=1, time=lambda passes: np.array([next(readings)]))
+    device._Rig.cool(rig, None)
+    assert (slept, rig._coolest) == (pauses, gauge)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("echo 'adb: device unauthorized.' >&2; exit 1", "unauthorized"),
+        ("echo 'adb: device offline' >&2; exit 1", "offline"),
+        ("echo 'adb: more than one device/emulator' >&2; exit 1", "adb:SERIAL"),
+        ("echo 'Linux armv7l'", "armv7l"),
+    ],
+)
+def test_a_phone_that_cannot_be_used_gets_one_clear_error(command, script, cause):
+    command("adb", script)
+    with pytest.raises(tmac.TmacError, match=cause):
+        tune("adb", Panels())
+
+
+@pytest.mark.parametrize("address", ["usb", "ssh://", "ssh://host/path", "rpc://host/key", "adb:"])
+def test_a_malformed_address(address):
+    with pytest.raises(tmac.TmacError, match="is not a device"):
+        links.connector(address)
