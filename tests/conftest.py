@@ -3,7 +3,11 @@
 import os
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tmac_codegen import TmacError
+from tmac_codegen.registry import find_schedule
 
 # Set on import, so that it holds while tests are collected, and in every process that they start.
 _home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=True)
@@ -14,6 +18,19 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--schedule", metavar="FILE|NAME", help="run the conformance suite on this schedule alone")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--schedule"):
+        try:
+            find_schedule(name)
+        except TmacError as error:
+            raise pytest.UsageError(str(error)) from None
+    os.environ["TMAC_TESTED_SCHEDULE"] = name or ""  # the cases are made as their module is imported
 
 
 def pytest_unconfigure():

@@ -10,6 +10,8 @@ from kernel_cases import (
     CASES,
     GAUSSIAN_BOUND,
     GENERAL_BOUND,
+    NAMED,
+    SCHEDULES,
     Case,
     error_against_terms,
     gaussian,
@@ -20,8 +22,9 @@ from kernel_cases import (
     random_weights,
     serves,
 )
+from tools import needs_qemu
 
-from tmac_codegen import Format, export, quantize, registry
+from tmac_codegen import Format, export, quantize
 from tmac_codegen.knobs import Problem
 from tmac_codegen.reference import nmse, product
 from tmac_codegen.runtime import Library
@@ -32,6 +35,8 @@ from tmac_codegen.tuner.building import Candidate, build
 from tmac_codegen.workloads import Workload
 
 PAIRS = list(dict.fromkeys((case.target, case.schedule) for case in CASES))
+
+defaults_only = pytest.mark.skipif(bool(NAMED), reason="one schedule was named")
 
 
 def cases(chosen=lambda format: True):
@@ -49,7 +54,7 @@ def assert_right(case, weights, x):
 
 
 def test_every_schedule_has_cases():
-    assert {schedule for _, schedule in PAIRS} == set(registry.installed()) != set()
+    assert {schedule for _, schedule in PAIRS} == set(SCHEDULES) != set()
 
 
 @cases()
@@ -163,6 +168,7 @@ def test_bias_and_order(case):
     assert error_against_terms(run(case, weights, x, bias), weights, x, bias) <= GENERAL_BOUND
 
 
+@defaults_only
 def test_two_group_sizes_in_one_bundle(tmp_path):
     library, x = Library(export(["w2g128z:256x512", "w2g64:256x512"], tmp_path)), gaussian(9, 512)
     for name in ("w2g128z", "w2g64"):
@@ -213,7 +219,8 @@ def library_with(case, problem, knobs):
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_format(target, schedule, data):
-    format = data.draw((ONE_LEVEL | TWO_LEVELS).filter(lambda format: serves(schedule, format)))
+    usual = st.sampled_from([case.format for case in CASES if case.schedule == schedule])
+    format = data.draw((ONE_LEVEL | TWO_LEVELS | usual).filter(lambda format: serves(schedule, format)))
     problem = Problem(Workload(format, 70, 777), data.draw(st.sampled_from([1, 32])))
     library = library_with(Case(target, schedule, schedule.layout(format)), problem, schedule.heuristic(problem))
     weights, x = random_weights(format, 70, 777), gaussian(35, 777)
@@ -231,15 +238,17 @@ def test_a_sample_of_the_knobs(case):
         assert error_against_terms(layer(x), weights, x) <= GAUSSIAN_BOUND, knobs
 
 
-@pytest.mark.parametrize("target", list(TARGETS.values()), ids=lambda target: target.name)
-@pytest.mark.parametrize("emulated", [False, True])
-def test_every_targets_defaults(target, emulated, tmp_path):
-    if not (emulated or target.runs_here):
-        pytest.skip(f"this CPU can't run {target.name}")
-    names = ["w2g128z", "Q3_K", "Q4_0"]
-    library = Library(
-        export([f"{name}:64x512" for name in names], tmp_path, target.emulation() if emulated else target)
+@pytest.mark.parametrize(
+    "target", list({each.features: each for each in TARGETS.values()}.values()), ids=lambda target: target.name
+)
+@defaults_only
+def test_every_targets_defaults(target, tmp_path):
+    names, runnable = (
+        ["w2g128z", "Q3_K", "Q4_0"],
+        target if target.runs_here or needs_qemu(target) else target.emulation(),
     )
+    export([f"{name}:64x512" for name in names], tmp_path, runnable)
+    library = loaded(runnable, {name: (tmp_path / name).read_bytes() for name in ("kernels.json", "libtmac.so")})
     for format in map(Format.parse, names):
         weights, x = gaussian_weights(format, 200, 512), gaussian(63, 512)
         assert nmse(library.pack(weights)(x), product(weights, x)) <= GAUSSIAN_BOUND

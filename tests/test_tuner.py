@@ -116,6 +116,9 @@ class FakeDevice:
 
     cpu, cores, default_threads = cpu.name(), 2, 2
 
+    def read_limit(self):
+        return 20.0
+
     def __enter__(self):
         return self
 

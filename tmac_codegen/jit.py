@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from . import records, registry
 from .home import cached
+from .registry import DEFAULTS, Wanted
 from .runtime import cpu, manifest
 from .runtime.layer import Layer
 from .runtime.library import Library, require_quantized
@@ -20,10 +21,10 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None) -> Layer:
     return library_for(Workload(weights.format, weights.outputs, weights.inputs)).pack(weights, bias)
 
 
-def library_for(workload: Workload, target: str = "host", schedule: str | None = None) -> Library:
+def library_for(workload: Workload, target: str = "host", wanted: Wanted = DEFAULTS) -> Library:
     logs = [(str(path), path.stat()) for path in records.user_logs() + records.shipped_logs()]
     state = tuple((path, status.st_mtime_ns, status.st_size) for path, status in logs)
-    return _library(workload, find_target(target), schedule, state, _schedules_digest())
+    return _library(workload, find_target(target), wanted, wanted.file, state, _schedules_digest())
 
 
 @functools.cache
@@ -33,16 +34,16 @@ def _schedules_digest() -> str:
 
 
 @functools.lru_cache(256)
-def _library(workload: Workload, target: Target, schedule: str | None, *state: object) -> Library:
-    key = workload, target.name, schedule, cpu.name(), state
-    text, _, binary = cached(lambda: _build(workload, target, schedule), *key).partition(b"\0")
+def _library(workload: Workload, target: Target, wanted: Wanted, *state: object) -> Library:
+    key = workload, target.name, wanted, cpu.name(), state
+    text, _, binary = cached(lambda: _build(workload, target, wanted), *key).partition(b"\0")
     return Library.in_memory({manifest.NAME: text, manifest.library_names("tmac", target.triple)[1]: binary})
 
 
-def _build(workload: Workload, target: Target, schedule: str | None) -> bytes:
+def _build(workload: Workload, target: Target, wanted: Wanted) -> bytes:
     from .bundle import checking, choosing, linking
 
-    entries = choosing.entries([workload], target, choosing.winners([target])[0], schedule)
+    entries = choosing.entries([workload], target, choosing.winners([target])[0], wanted)
     files = linking.link(entries, "tmac", static=False)
-    checking.verify(files)
+    checking.verify(files, apart=wanted != DEFAULTS)
     return files[manifest.NAME] + b"\0" + files[manifest.library_names("tmac", target.triple)[1]]

@@ -1,7 +1,8 @@
 """Knobs, and the problem that they are chosen for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from .workloads import Workload
 
@@ -16,6 +17,19 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.workload}, batch {self.batch}, {self.threads} thread{'s' * (self.threads != 1)}"
+
+
+Pins: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # for some knobs, the only values that they may take
+
+
+def pins_of(knobs: Mapping[str, int | Sequence[int]] | None) -> Pins:
+    return tuple(
+        sorted((name, (each,) if isinstance(each, int) else tuple(each)) for name, each in (knobs or {}).items())
+    )
+
+
+def pins_text(pins: Pins) -> str:
+    return " ".join(f"{name}={','.join(map(str, values))}" for name, values in pins)
 
 
 class Knobs(Mapping[str, int]):

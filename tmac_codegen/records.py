@@ -37,6 +37,8 @@ class Record:
     predicted: float | None = None  # the ratio that the model expected
     detail: str = ""
     time: str = ""
+    pinned: str = ""  # the knobs that the search was held to. Its winner applies only under the same pins.
+    read_limit: float | None = None  # GB/s, beside a winner
 
     @property
     def ratio(self) -> float | None:
@@ -56,14 +58,16 @@ class Record:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Record":
+        data = {"pinned": "", "read_limit": None} | data
         counts = [data[name] for name in ("outputs", "inputs", "batch", "threads")]
-        times = [data[name] for name in ("seconds", "heuristic_seconds") if data[name] is not None]
+        times = [data[name] for name in ("seconds", "heuristic_seconds", "read_limit") if data[name] is not None]
         if not (
             all(type(value) is int for value in (*counts, *data["knobs"].values()))
+            and isinstance(data["predicted"], float | int | None)
             and all(0 < value < 1e12 for value in (*counts, *times))
             and all(
                 isinstance(data[name], str)
-                for name in ("cpu", "target", "layout", "schedule", "source", "status", "time")
+                for name in ("cpu", "target", "layout", "schedule", "source", "status", "time", "pinned", "detail")
             )
         ):
             raise ValueError("a value has the wrong type or range")

@@ -1,17 +1,21 @@
-"""Finds schedules, through the `tmac.schedules` entry points."""
+"""Finds schedules, in files and through the `tmac.schedules` entry points, and lines them up for a format."""
 
 import functools
 import importlib.util
 import inspect
+import os
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from .home import digest_files
+from .home import digest, digest_files
+from .knobs import Pins, Problem, pins_text
 from .runtime.errors import TmacError
+from .runtime.files import PathLike
 from .runtime.formats import Format
 from .runtime.layout import Layout
+from .schedule_files import ScheduleFile
 from .targets import Target
 
 if TYPE_CHECKING:
@@ -33,19 +37,52 @@ def installed_digest() -> str:
 def source_digest(schedule: "Schedule") -> str:
     """Changes with the file that defines the schedule, and with those of the schedules that it extends."""
     *classes, _contract, _abc, _object = type(schedule).__mro__
-    return digest_files(Path(inspect.getfile(cls)) for cls in classes)
+    paths = [inspect.getfile(cls) for cls in classes]
+    if not (file := schedule.file):
+        return digest_files(map(Path, paths))
+    return digest(file.source, file.variable, digest_files(Path(path) for path in paths if path != file.path))
 
 
 def installed() -> list["Schedule"]:
-    return [point.load() for point in _entry_points().values()]
+    return [find_schedule(name) for name in _entry_points()]
 
 
-def find_schedule(wanted: "Schedule | str") -> "Schedule":
-    if not isinstance(wanted, str):
+def find_schedule(wanted: "Schedule | PathLike") -> "Schedule":
+    if not isinstance(wanted, str | os.PathLike):
         return wanted
-    if wanted not in _entry_points():
-        raise TmacError(f"{wanted!r} is not a schedule: choose from {', '.join(_entry_points())}")
-    return cast("Schedule", _entry_points()[wanted].load())
+    if file := ScheduleFile.named(os.fspath(wanted)):
+        schedule = file.load()
+        if getattr(schedule, "name", "") in ("", *_entry_points()):  # its records must not pass for another's
+            schedule.name = Path(file.path).name
+    elif wanted in _entry_points():
+        schedule = _entry_points()[str(wanted)].load()
+    else:
+        raise TmacError(f"{wanted!r} is not a schedule: give a .py file, or one of {', '.join(_entry_points())}")
+    schedule.check_contract()
+    return schedule
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a user asks for in place of the defaults: one schedule, or the only values that some knobs may take."""
+
+    schedule: "Schedule | PathLike | None" = None
+    pins: Pins = ()
+
+    def __str__(self) -> str:
+        name = (
+            os.fspath(self.schedule)
+            if isinstance(self.schedule, str | os.PathLike)
+            else getattr(self.schedule, "name", "")
+        )
+        return f"{name} {pins_text(self.pins)}".strip()
+
+    @property
+    def file(self) -> ScheduleFile | None:
+        return ScheduleFile.named(os.fspath(self.schedule)) if isinstance(self.schedule, str | os.PathLike) else None
+
+
+DEFAULTS = Wanted()
 
 
 @dataclass(frozen=True)
@@ -59,10 +96,16 @@ class Lineup:
     def favourite(self, batch: int) -> "Schedule":
         return max(self.schedules, key=lambda schedule: schedule.preference(self.layout.format, batch))
 
+    def require_pins_to_fit(self, problem: Problem) -> None:
+        schedule = self.favourite(problem.batch)
+        if schedule.pins and not schedule.space(problem):
+            raise TmacError(f"the constraints of {schedule.name} rule out {pins_text(schedule.pins)} for {problem}")
 
-def lineup(target: Target, format: Format, wanted: "Schedule | str | None" = None) -> Lineup:
-    """With `wanted`, that schedule has its own layout and no rival. The error says why none serves the format."""
-    offered = [find_schedule(wanted)] if wanted else installed()
+
+def lineup(target: Target, format: Format, wanted: "Wanted | Schedule | str" = DEFAULTS) -> Lineup:
+    """A schedule that is wanted has its own layout and no rival. The error says why none serves the format."""
+    wanted = wanted if isinstance(wanted, Wanted) else Wanted(wanted)
+    offered = [find_schedule(wanted.schedule)] if wanted.schedule else [each for each in installed() if not each.lossy]
     candidates = [schedule for schedule in offered if target.name in schedule.targets]
     refusal = TmacError(f"no schedule among {', '.join(schedule.name for schedule in offered)} is for {target.name}")
     for schedule in sorted(candidates, key=lambda schedule: -schedule.preference(format, 1)):
@@ -71,5 +114,18 @@ def lineup(target: Target, format: Format, wanted: "Schedule | str | None" = Non
         except TmacError as error:
             refusal = error
         else:
-            return Lineup(target, layout, tuple(rival for rival in candidates if rival.reads(layout)))
+            return Lineup(target, layout, _pinned([rival for rival in candidates if rival.reads(layout)], wanted.pins))
     raise refusal
+
+
+def _pinned(rivals: list["Schedule"], pins: Pins) -> tuple["Schedule", ...]:
+    """Those that have the knobs and their values."""
+    for name, values in pins:
+        having = [rival for rival in rivals if set(values) & set(rival.knobs.get(name, ()))]
+        known = sorted({value for rival in rivals for value in rival.knobs.get(name, ())})
+        if not known:
+            raise TmacError(f"{rivals[0].name} has no knob {name!r}: its knobs are {', '.join(rivals[0].knobs)}")
+        if not set(values) <= set(known):
+            raise TmacError(f"{pins_text(((name, values),))} is not allowed: choose from {', '.join(map(str, known))}")
+        rivals = having
+    return tuple(rival.pinned(pins) if pins else rival for rival in rivals)

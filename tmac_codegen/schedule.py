@@ -1,17 +1,20 @@
 """The contract between a schedule and the rest of the product. Built-in schedules use nothing else."""
 
+import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from .definitions import lookup, tables
 from .definitions.definition import Definition, Expr
 from .definitions.planes32 import planes32
-from .knobs import Knobs, Problem
+from .knobs import Knobs, Pins, Problem
 from .runtime.errors import TmacError
 from .runtime.formats import Format
 from .runtime.layout import Layout
+from .schedule_files import ScheduleFile
+from .targets import TARGETS
 
 
 class Schedule(ABC):
@@ -26,10 +29,14 @@ class Schedule(ABC):
     Blocks and tokens that are left over go to the kernel for `plainest`.
     """
 
-    name: ClassVar[str]
+    name: str
     targets: ClassVar[Sequence[str]]
     knobs: ClassVar[Mapping[str, Sequence[int]]]
     estimated: ClassVar[bool] = False  # whether its heuristic comes from a model of the CPU, and was never timed
+    lossy: ClassVar[float] = 0  # the NMSE that it may reach, if over the usual bound. It is then used only by name.
+
+    pins: Pins = ()
+    file: ScheduleFile | None = None
 
     def layout(self, format: Format) -> Layout:
         """Raises TmacError for a format that the schedule doesn't serve. No knob may change the layout."""
@@ -76,13 +83,46 @@ class Schedule(ABC):
         """Knobs for one stream and one token."""
         return Knobs(**{name: values[0] for name, values in self.knobs.items()}).but(streams=1, tokens=1)
 
+    # The rest is the same for every schedule.
+
     def accepts(self, problem: Problem, knobs: Knobs) -> bool:
         """Whether knobs from anywhere, such as an old record, are a point of this problem's space."""
-        known = knobs.keys() == self.knobs.keys() and all(knobs[name] in self.knobs[name] for name in knobs)
+        known = knobs.keys() == self.knobs.keys() and all(knobs[name] in self._values(name) for name in knobs)
         return known and self.allows(problem, knobs)
 
     def space(self, problem: Problem) -> list[Knobs]:
-        points = (
-            Knobs(**dict(zip(self.knobs, point, strict=True))) for point in itertools.product(*self.knobs.values())
-        )
-        return [knobs for knobs in points if self.allows(problem, knobs)]
+        points = itertools.product(*map(self._values, self.knobs))
+        every = (Knobs(**dict(zip(self.knobs, point, strict=True))) for point in points)
+        return [knobs for knobs in every if self.allows(problem, knobs)]
+
+    def untuned(self, problem: Problem) -> Knobs:
+        """The heuristic, or the nearest knobs to it that the pins allow. Pins that this batch rules out are ignored."""
+        free = self.heuristic(problem)
+
+        def distance(knobs: Knobs) -> int:
+            places = {name: [*values].index for name, values in self.knobs.items() if free.get(name) in values}
+            return sum(abs(place(knobs[name]) - place(free[name])) for name, place in places.items())
+
+        return min(self.space(problem), key=distance, default=free) if self.pins else free
+
+    def pinned(self, pins: Pins) -> Self:
+        narrowed = copy.copy(self)
+        narrowed.pins = pins
+        return narrowed
+
+    def check_contract(self) -> None:
+        if missing := [name for name in ("name", "targets", "knobs") if not getattr(self, name, None)]:
+            raise TmacError(f"the schedule {type(self).__name__} must declare `{missing[0]}`")
+        if isinstance(self.targets, str) or not set(self.targets) <= set(TARGETS):
+            raise TmacError(f"the targets of {self.name} must be a tuple of names from {', '.join(TARGETS)}")
+        for knob in ("streams", "tokens", "panel", *self.knobs):
+            values = self.knobs.get(knob)
+            if not (isinstance(values, Sequence) and values and all(type(value) is int for value in values)):
+                raise TmacError(f"the knobs of {self.name} must give `{knob}` a tuple of integers")
+
+    def _values(self, name: str) -> list[int]:
+        return [value for value in self.knobs[name] if value in dict(self.pins).get(name, [value])]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Another process can't import a file's class, so it loads the same source."""
+        return (ScheduleFile.load, (self.file,), vars(self)) if self.file else super().__reduce__()

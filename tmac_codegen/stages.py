@@ -3,15 +3,16 @@
 from .bundle import choosing
 from .compiler import estimating
 from .compiler.kernels import Kernel
+from .drawing import draw
 from .knobs import Problem
-from .registry import lineup
-from .runtime.layout import LEVELS
+from .registry import DEFAULTS, Wanted, lineup
 from .targets import Target
 
 
-def show(problem: Problem, target: Target, stage: str, schedule: str | None = None) -> str:
+def show(problem: Problem, target: Target, stage: str, wanted: Wanted = DEFAULTS) -> str:
     """For the kernel that `export` would choose."""
-    rivals = lineup(target, problem.workload.format, schedule)
+    rivals = lineup(target, problem.workload.format, wanted)
+    rivals.require_pins_to_fit(problem)
     choice = choosing.choose(problem, rivals, choosing.winners([target], any_cpu=not target.runs_here)[0])
     kernel = Kernel(target, choice.schedule, rivals.layout, choice.knobs)
     return (
@@ -20,9 +21,10 @@ def show(problem: Problem, target: Target, stage: str, schedule: str | None = No
 
 
 def _text(kernel: Kernel, stage: str) -> str:
-    definition, layout = kernel.definition(), kernel.layout
     if stage in ("te", "tir"):
-        return str((definition.function() if stage == "te" else kernel.scheduled(definition)).script())
+        with kernel.blaming_the_schedule():
+            definition = kernel.definition()
+            return str((definition.function() if stage == "te" else kernel.scheduled(definition)).script())
     if stage in ("llvm", "asm"):
         return str(kernel.module("tmac").inspect_source("ll" if stage == "llvm" else "asm"))
     if stage == "cycles":
@@ -31,9 +33,4 @@ def _text(kernel: Kernel, stage: str) -> str:
             f"{found.cycles:.2f} cycles for each 1000 weights and each token, estimated for {found.core} by "
             f"{estimating.PROGRAM}\n{found.spills} vector loads and stores on the stack in the inner loop"
         )
-    sizes = f"{layout.rows} outputs", f"{layout.inputs} inputs", f"{layout.span} inputs", f"{layout.step} inputs"
-    lines = [layout.name]
-    for depth, (level, size) in enumerate(zip(LEVELS, sizes, strict=True)):
-        lines.append(f"{'  ' * depth}{level} of {size}")
-        lines += [f"{'  ' * depth}  {p.field}, {p.nbytes} bytes: {p}" for p in layout.pieces if p.per == level]
-    return "\n".join(lines)
+    return draw(kernel.layout)

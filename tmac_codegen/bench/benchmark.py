@@ -11,6 +11,7 @@ import numpy as np
 from ..jit import library_for
 from ..knobs import Problem
 from ..reference import Sample
+from ..registry import DEFAULTS, Wanted, lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.library import Library
@@ -47,7 +48,7 @@ class Comparison:
     problem: Problem
     read_limit: float  # GB/s
     ours: Timing
-    variants: list[Timing]  # of the schedules after the first
+    variants: list[Timing]  # of the schedules and settings after the first
     peers: dict[str, Timing | None]  # each at its fastest; None where it can't run these weights
 
 
@@ -56,23 +57,22 @@ class Field:
     """Who is timed: by default, the kernels that `linear` would use."""
 
     target: str = "host"
-    schedules: Sequence[str] = ()  # each on its own layout, in place of the default
+    variants: Sequence[Wanted] = (DEFAULTS,)
     bundle: str | None = None
     peers: Sequence[str] = ()
 
     def libraries(self, workload: Workload) -> dict[str, Library]:
         if self.bundle is not None:
             return {OURS: Library(self.bundle)}
-        named = {f"{OURS} {name}": library_for(workload, self.target, name) for name in self.schedules}
-        return named or {OURS: library_for(workload, self.target)}
+        return {f"{OURS} {each}".strip(): library_for(workload, self.target, each) for each in self.variants}
 
 
 def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: int = 15) -> Iterator[Comparison]:
     """Each problem comes with the GGUF type to quantise its sample to, if one was named."""
     if unknown := [name for name in field.peers if name not in PEERS]:
         raise TmacError(f"{unknown[0]!r} is not a peer: choose from {', '.join(PEERS)}")
-    if field.bundle is not None and (field.schedules or field.target != "host"):
-        raise TmacError("a bundle has its own target and schedules: name either it or them")
+    if field.bundle is not None and ([*field.variants] != [DEFAULTS] or field.target != "host"):
+        raise TmacError("a bundle has its own target, schedules and knobs: name either it or them")
     if not find_target(field.target).runs_here:
         raise TmacError(f"this CPU can't run {field.target} kernels, so it can't time them")
     if "llama.cpp" in field.peers:
@@ -81,6 +81,8 @@ def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: 
         if problem.threads > cpu.usable_cores():
             raise TmacError(f"this process has {cpu.usable_cores()} cores, so it can't time {problem.threads} threads")
         copies_for(problem.workload, problem.batch)
+        for each in (each for each in field.variants if each.pins):
+            lineup(find_target(field.target), problem.workload.format, each).require_pins_to_fit(problem)
     for problem, type_name in problems:
         field.libraries(problem.workload)  # builds them here, so that the timed process holds no compiler
         with Worker(_ENVIRONMENT) as worker:
@@ -98,7 +100,9 @@ def _compare(problem: Problem, type_name: str | None, field: Field, rounds: int)
     workload, threads, target = problem.workload, problem.threads, find_target(field.target)
     if cpu.SYSTEM == "linux":
         os.sched_setaffinity(0, cores_in_order()[:threads])  # every contender's threads inherit these cores
-    sample, libraries = Sample(workload, format_name=type_name), field.libraries(workload)
+    libraries = field.libraries(workload)
+    layouts = [layout for library in libraries.values() for layout in library.layouts.values() if layout.symbols]
+    sample = Sample(workload, format_name=type_name, top_code=min((each.top_code for each in layouts), default=255))
     x, copies = sample.activations(problem.batch), copies_for(workload, problem.batch)
     entrants = []
     for name, library in libraries.items():
@@ -116,8 +120,10 @@ def _compare(problem: Problem, type_name: str | None, field: Field, rounds: int)
     for owner, contender in entrants:
         contender.run()
         errors.append(verdict := judge(contender.output()))
-        if owner == OURS and not verdict.passed:
-            raise TmacError(f"the kernel for {problem} is wrong (NMSE {verdict.nmse:.1e}), so it was not timed")
+        if owner == OURS and not verdict.allowing(libraries[contender.name].manifest).passed:
+            raise TmacError(
+                f"the kernel of {contender.name} for {problem} is wrong (NMSE {verdict.nmse:.1e}), so it was not timed"
+            )
 
     def settle(index: int) -> None:
         """Lets the last contender's threads go idle, with this core kept awake."""

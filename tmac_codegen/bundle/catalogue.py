@@ -7,9 +7,12 @@ import numpy as np
 
 from ..compiler.kernels import Kernel
 from ..home import digest
+from ..runtime.errors import TmacError
 from ..runtime.formats import GGUF_TYPES, Format
 from ..runtime.layout import Axis, Field, Layout, Piece
 from .contents import Entry
+
+_MOST_ROWS, _LONGEST_SPAN = 64, 512  # the driver's buffers
 
 
 class Catalogue:
@@ -74,6 +77,10 @@ class Catalogue:
         return symbol
 
     def _layout(self, layout: Layout) -> str:
+        if layout.rows > _MOST_ROWS or layout.span > _LONGEST_SPAN:
+            raise TmacError(
+                f"the layout {layout.name} must have at most {_MOST_ROWS} rows and spans of {_LONGEST_SPAN}"
+            )
         format, pieces = layout.format, [self._piece(layout, piece) for piece in layout.pieces]
         fields = [f"{layout.id:#x}ull", format.bits, format.group, format.zeros.upper(), int(format.offsets)]
         fields += [format.real.upper(), format.super_group, format.sub_bits]
@@ -86,14 +93,18 @@ class Catalogue:
             layout.own_bytes("block"),
             layout.record_bytes,
         ]
-        return self._array("layout", [_braces(*fields, len(pieces), self._array("piece", pieces))])
+        fields += [len(pieces), self._array("piece", pieces), layout.run, self._array("int32_t", layout.symbols or [0])]
+        return self._array("layout", [_braces(*fields)])
 
     def _piece(self, layout: Layout, piece: Piece) -> str:
         rows, items, bits = (layout.places(piece, axis) for axis in get_args(Axis))
         apart = set((items.reshape(-1, 4) - items[::4, None]).ravel().tolist()) if piece.field == "codes" else None
         planes = apart == {0, 1, 2, 3}
         if not planes and (apart not in (None, {0, 8, 16, 24}) or list(bits) != list(range(len(bits)))):
-            raise ValueError(f"the packer can't write the piece {piece}: c/catalogue.h says what it can")
+            raise TmacError(
+                f"the packer can't write the piece {piece}: each four codes must share a nibble for each bit, "
+                "or lie at one place in four neighbouring bytes"
+            )
         places = np.resize(rows, layout.rows), items[::4] if apart else items, bits
         fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
         return _braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))

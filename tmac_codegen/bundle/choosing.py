@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from .. import records
-from ..knobs import Problem
+from ..knobs import Problem, pins_text
 from ..records import Record
-from ..registry import Lineup, lineup, source_digest
+from ..registry import DEFAULTS, Lineup, Wanted, lineup, source_digest
 from ..runtime import cpu
 from ..runtime.errors import TmacError
-from ..schedule import Schedule
 from ..targets import Target
 from ..workloads import Workload
 from .contents import Choice, Entry, Plan
@@ -58,7 +57,7 @@ def winners(
 
 
 def entries(
-    workloads: Iterable[Workload], target: Target, known: Sequence[Winner], wanted: Schedule | str | None = None
+    workloads: Iterable[Workload], target: Target, known: Sequence[Winner], wanted: Wanted = DEFAULTS
 ) -> list[Entry]:
     shapes, found = sorted(set(workloads)), []
     for format in dict.fromkeys(workload.format for workload in shapes):
@@ -94,12 +93,13 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
         if (record := winner.record).schedule in schedules
         and (record.problem.workload.format, record.layout) == (layout.format, layout.name)
         and bisect.bisect(BATCH_RANGES, record.problem.batch) == bisect.bisect(BATCH_RANGES, problem.batch)
+        and record.pinned in ("", pins_text(schedules[record.schedule].pins))
         and schedules[record.schedule].accepts(problem, record.knobs)
     ]
     if not usable:
         schedule = rivals.favourite(problem.batch)
         return Choice(
-            problem.batch, schedule, schedule.heuristic(problem), "heuristic" + ", estimated" * schedule.estimated
+            problem.batch, schedule, schedule.untuned(problem), "heuristic" + ", estimated" * schedule.estimated
         )
 
     def is_stale(record: Record) -> bool:

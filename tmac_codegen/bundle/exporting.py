@@ -1,11 +1,12 @@
 """`export`: workloads in, a checked bundle out."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..registry import find_schedule
+from ..knobs import Problem, pins_of
+from ..registry import DEFAULTS, Wanted, find_schedule, lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
@@ -39,12 +40,14 @@ def export(
     system: str = cpu.SYSTEM,
     name: str = "tmac",
     tuned_for: str | None = None,
-    schedule: Schedule | str | None = None,
+    schedule: Schedule | PathLike | None = None,
+    knobs: Mapping[str, int | Sequence[int]] | None = None,
     weights: bool = False,
     progress: Callable[[int, int], object] = lambda more, total: None,
 ) -> Bundle:
     """Writes a bundle with kernels for the workloads' formats, and the best known knobs for their shapes.
 
+    `knobs` pins some knobs of the best target.
     With `weights`, it also packs the one model among the workloads, and reports `progress` in bytes.
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
@@ -56,11 +59,13 @@ def export(
     if schedule:  # a fallback that it doesn't serve is left out
         served = [each for each in targets if each.name in find_schedule(schedule).targets]
         targets = served or targets
-    entries, unchecked = [], []
+    entries, unchecked, wanted = [], [], Wanted(schedule, pins_of(knobs))
+    for workload in selection.layers:  # a pin needs to fit only the longest batches
+        lineup(targets[0], workload.format, wanted).require_pins_to_fit(Problem(workload, choosing.BATCH_RANGES[-1]))
     for each, known in zip(targets, choosing.winners(targets, tuned_for, target != "host"), strict=True):
-        own = choosing.entries(selection.layers, each, known, schedule)
+        own = choosing.entries(selection.layers, each, known, wanted if each is targets[0] else Wanted(schedule))
         if (twin := replace(each, system=cpu.SYSTEM)).runs_here:  # the same kernels, linked for this system
-            verify(link([replace(entry, target=twin) for entry in own], name, static=False))
+            verify(link([replace(entry, target=twin) for entry in own], name, static=False), wanted != DEFAULTS)
         else:
             unchecked.append(each.name)
         entries += own

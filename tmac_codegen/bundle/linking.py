@@ -39,6 +39,8 @@ def link(entries: Sequence[Entry], prefix: str, static: bool = True) -> dict[str
         "files": {name: manifest.checksum(data) for name, data in files.items()},
         "entries": [entry.to_json(prefix) for entry in entries],
     }
+    if lossy := max(kernel.schedule.lossy for kernel in catalogue.kernels.values()):
+        content["lossy"] = lossy
     return files | {manifest.NAME: json.dumps(manifest.seal(content), indent=1).encode() + b"\n"}
 
 

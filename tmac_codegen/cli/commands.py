@@ -1,6 +1,7 @@
 """One function for each command."""
 
 import dataclasses
+import itertools
 import json
 import shlex
 import sys
@@ -8,7 +9,8 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from ..knobs import Problem
+from ..knobs import Problem, pins_of, pins_text
+from ..registry import Wanted
 from ..runtime import cpu, manifest
 from ..runtime.errors import TmacError
 from ..runtime.pool import default_threads
@@ -69,6 +71,7 @@ def tune(options: Namespace) -> None:
             batches=options.batch,
             threads=options.threads,
             schedule=options.schedule,
+            knobs=dict(options.set),
             progress=report,
         )
     best, wanted = winners[0], len(selection.layers) * len(options.batch) * len(options.threads or [None])
@@ -85,11 +88,13 @@ def tune(options: Namespace) -> None:
                 system=system,
                 tuned_for=best.cpu,
                 schedule=options.schedule,
+                knobs=dict(options.set),
             )
         )
     command = ["tmac", "export", *options.workloads, "-o", options.output or "out", "--target", best.target]
     command += ["--os", system] if system != cpu.SYSTEM else []
     command += ["--schedule", options.schedule] if options.schedule else []
+    command += [f"--set={pins_text((pin,))}" for pin in pins_of(dict(options.set))]
     print(f"To export with these results:\n  {shlex.join([*command, '--tuned-for', best.cpu])}")
 
 
@@ -106,6 +111,7 @@ def export(options: Namespace) -> None:
             name=options.name,
             tuned_for=options.tuned_for,
             schedule=options.schedule,
+            knobs=dict(options.set),
             weights=options.weights,
             progress=lambda more, total: bar.update(task, description="Packing weights", total=total, advance=more),
         )
@@ -129,7 +135,20 @@ def show(options: Namespace) -> None:
 
     target = find_target(options.target)
     for workload in select(options.workloads, [target]).layers:
-        print(stages.show(Problem(workload, options.batch), target, options.stage, options.schedule))
+        print(
+            stages.show(
+                Problem(workload, options.batch),
+                target,
+                options.stage,
+                Wanted(options.schedule, pins_of(dict(options.set))),
+            )
+        )
+
+
+def report(options: Namespace) -> None:
+    from ..report import write_report
+
+    print(f"Wrote {options.output}, from {write_report(options.logs, options.output)} records.")
 
 
 def bench(options: Namespace) -> None:
@@ -143,7 +162,10 @@ def bench(options: Namespace) -> None:
         for batch in options.batch
         for threads in options.threads or [default_threads()]
     ]
-    field = benchmark.Field(options.target, options.schedule, options.bundle, options.against)
+    knobs = dict(options.set)
+    settings = [pins_of(dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values())]
+    variants = [Wanted(schedule, pins) for schedule in options.schedule or [None] for pins in settings]
+    field = benchmark.Field(options.target, variants, options.bundle, options.against)
     results = benchmark.bench(problems, field, options.rounds)
     if not options.json:
         print(f"CPU: {cpu.name()}")

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from importlib.metadata import version
 
 from ..presets import PRESETS
@@ -26,6 +27,12 @@ def _names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
+def _setting(text: str) -> tuple[str, list[int]]:
+    if not (found := re.fullmatch(r"(\w+)=(-?[0-9]{1,18}(?:,-?[0-9]{1,18})*)", text.replace(" ", ""))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KNOB=VALUE or KNOB=VALUE,VALUE, such as prefetch=0,2048")
+    return found[1], list(dict.fromkeys(map(int, found[2].split(","))))
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tmac", description="Generates and tunes CPU kernels for low-bit LLM weights.")
     top.add_argument("--version", action="version", version=f"tmac-codegen {version('tmac-codegen')}")
@@ -43,12 +50,15 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "run a bundle against the reference", workloads=False)
     bench = command("bench", "time kernels beside the memory read limit and peers")
     show = command("show", "print a kernel at one stage of its making")
+    report = command("report", "write an HTML page from tuning logs", workloads=False)
 
     export.add_argument("--target", default="host", metavar="T,...", help="from `tmac targets` (default: host)")
     for each in (tune, bench, show):
         each.add_argument("--target", default="host", metavar="T", help="one of `tmac targets` (default: host)")
     for each in (tune, export, show):
-        each.add_argument("--schedule", metavar="NAME", help="an installed schedule, in place of each format's default")
+        each.add_argument("--schedule", metavar="FILE|NAME", help="a schedule, in place of each format's default")
+    for each in (tune, export, show, bench):
+        each.add_argument("--set", type=_setting, action="append", default=[], metavar="KNOB=V,...", help="pin a knob")
     for each in (tune, bench):
         each.add_argument("--batch", type=_counts, default=[1], metavar="B,...", help="tokens in a call (default: 1)")
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's cores, up to 8")
@@ -71,9 +81,11 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--weights", action="store_true", help="also pack the model's weights")
     show.add_argument("--stage", required=True, choices=["te", "tir", "llvm", "asm", "layout", "cycles"])
     show.add_argument("--batch", type=_count, default=1, metavar="B", help="tokens in a call (default: 1)")
+    report.add_argument("logs", nargs="*", metavar="LOG", help="trials.jsonl files (default: all of yours)")
+    report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: report.html")
     check.add_argument("bundle", metavar="DIR")
     bench.add_argument("--against", type=_names, default=[], metavar="PEER,...", help="llama.cpp, onnxruntime")
-    bench.add_argument("--schedule", type=_names, default=[], metavar="NAME,...", help="schedules to compare")
+    bench.add_argument("--schedule", type=_names, action="extend", metavar="FILE|NAME,...", help="schedules to compare")
     bench.add_argument("--bundle", metavar="DIR", help="time this bundle, not the kernels that `linear` would use")
     bench.add_argument("--rounds", type=_count, default=15, help="timings of each contender (default: 15)")
     bench.add_argument("--json", action="store_true", help="print the same figures as JSON")

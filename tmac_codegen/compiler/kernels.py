@@ -1,6 +1,9 @@
 """A kernel: one definition, scheduled for one target."""
 
+import inspect
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +11,10 @@ from ..definitions.definition import Definition, Expr, PrimFunc
 from ..home import cached, digest
 from ..knobs import Knobs
 from ..registry import source_digest
+from ..runtime.errors import TmacError
 from ..runtime.layout import Layout
 from ..schedule import Schedule
+from ..schedule_files import describe
 from ..targets import Target
 from .lowering import lower
 from .scheduling import Scheduler
@@ -62,8 +67,18 @@ class Kernel:
         return sch.function()
 
     def module(self, prefix: str) -> Expr:
-        definition = self.definition()
-        return lower(definition, self.scheduled(definition), self.symbol(prefix), self.target)
+        with self.blaming_the_schedule():
+            definition = self.definition()
+            return lower(definition, self.scheduled(definition), self.symbol(prefix), self.target)
+
+    @contextmanager
+    def blaming_the_schedule(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            part = f"accumulate with {self.knobs}" if self.knobs else "precompute"
+            cause = describe(error, inspect.getfile(type(self.schedule)))
+            raise TmacError(f"{self.schedule.name} can't build the {part} for {self.layout.format}: {cause}") from error
 
     def object(self, prefix: str) -> bytes:
         return cached(lambda: object_code(self.module(prefix)), self.symbol(prefix))

@@ -38,7 +38,7 @@ def with_prefetches(function: PrimFunc) -> PrimFunc:
 
 def _expand(loop: Expr) -> Expr:
     pace, share, distance = map(int, str(loop.annotations[_MARK]).split())
-    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name == "codes")
+    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name in ("codes", "symbols"))
     inner = {each.loop_var: each for each in find_all(tirx.For, loop)}
     streams = [inner.pop(variable) for variable in find_all(tirx.Var, load.indices[0]) if variable in inner]
     *outer, step, _ = (

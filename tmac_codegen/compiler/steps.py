@@ -28,11 +28,16 @@ def reduce_with(sch: Expr, stage: str, instruction: Callable[[int], Instruction]
     sch.tensorize(loop, instruction(int(sch.get(loop).extent)))
 
 
+def by_spans(sch: Expr, *stages: str) -> None:
+    """Makes a precompute work a span at a time. Name each stage before those that it reads."""
+    span = sch.merge(*(sch.get_loops(stage)[0] for stage in sch.get_output_blocks("root")))
+    for stage in stages:
+        sch.compute_at(stage, span, preserve_unit_loops=True)
+
+
 def round_by_spans(sch: Expr, run: int, lanes: int, *own_stages: str) -> None:
     """Makes a precompute work a span at a time, and vectorizes its rounding and its sum, `net`."""
-    span = sch.merge(*(sch.get_loops(stage)[0] for stage in sch.get_output_blocks("root")))
-    for stage in (*own_stages, "net", "q", "quantum", "peak", "mean"):
-        sch.compute_at(stage, span, preserve_unit_loops=True)
+    by_spans(sch, *own_stages, "net", "q", "quantum", "peak", "mean")
     vectorize(sch, "q", lanes)
     reduce_with(sch, "peak", portable.greatest)
     reduce_with(sch, "net", portable.total)

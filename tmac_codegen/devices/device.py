@@ -15,7 +15,7 @@ from ..runtime.abi import ALIGNMENT
 from ..runtime.cpu import Processor
 from ..runtime.errors import TmacError
 from ..runtime.pool import MOST_THREADS_BY_DEFAULT
-from ..timing.ring import copies_for
+from ..timing.ring import READERS, copies_for
 from ..timing.worker import Crashed
 from .links import Link
 from .remote import LAYER_BYTES, Block, RemoteLibrary, Runner
@@ -86,6 +86,12 @@ class RemoteDevice:
             seconds = self._rig.time([passes[index] for index in order.flat]).reshape(order.shape)
             return np.take_along_axis(seconds, order.argsort(1), 1).T / self._rig.copies
 
+    def read_limit(self) -> float:
+        """GB/s, over the ring that was last timed."""
+        with self.session():
+            assert self._rig
+            return self._rig.read_limit()
+
     def close(self) -> None:
         runner, self._runner, self._rig = self._runner, None, None
         if runner:
@@ -107,7 +113,8 @@ class _Rig:
 
     def __init__(self, trusted: RemoteLibrary, problem: Problem) -> None:
         self.problem, self._runner = problem, trusted.runner
-        sample, self.copies = Sample(problem.workload), copies_for(problem.workload, problem.batch)
+        sample = Sample(problem.workload, top_code=trusted.layouts[problem.workload.format].top_code)
+        self.copies = copies_for(problem.workload, problem.batch)
         packed, x = trusted.packed(sample.weights), sample.activations(problem.batch)
         self._size, stride = packed.data.size, -(-packed.data.size // ALIGNMENT) * ALIGNMENT
         self._ring = Block(self._runner, self.copies * stride)
@@ -140,9 +147,17 @@ class _Rig:
             runner.pool,
         )
         self.time([(call, library)])
-        if not (verdict := self._judge(np.frombuffer(y.read(), np.float32).reshape(-1, shape[0]))).passed:
+        if not (
+            verdict := self._judge(np.frombuffer(y.read(), np.float32).reshape(-1, shape[0])).allowing(library.manifest)
+        ).passed:
             raise Wrong(f"NMSE {verdict.nmse:.1e}")
         return call, library
+
+    def read_limit(self) -> float:
+        runner, ring = self._runner, (self._ring, self.copies, self._starts.step)
+        calls = [(runner.read_ring, *ring, *reader, self.problem.threads, runner.pool) for reader in READERS]
+        nbytes, nanoseconds = runner.calls(calls * 3).T
+        return float(np.median((nbytes * self.copies / nanoseconds).reshape(3, -1), axis=0).max())
 
     def cool(self, reference: _Pass) -> None:
         """Waits while the reference kernel is much slower than it was. If waiting doesn't help, that is its speed."""

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..runtime.abi import CLayer, CSource
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
+from ..runtime.layout import Layout
 from ..runtime.manifest import NAME, shared_name
 from ..runtime.weights import QuantizedWeights, as_floats
 from ..timing.worker import Crashed
@@ -55,7 +56,7 @@ class Runner:
     def __init__(self, link: Link) -> None:
         self.link, self.pool = link, 0
         self.unused: list[tuple[int, int]] = []
-        self.multiply_ring, self.memcpy = struct.unpack("<2q", self.ask(_FUNCTIONS))
+        self.multiply_ring, self.read_ring, self.memcpy = struct.unpack("<3q", self.ask(_FUNCTIONS))
 
     def ask(self, operation: int, number: int = 0, payload: bytes = b"", timeout: float = 0) -> bytes:
         while operation == _ALLOCATE and self.unused:
@@ -130,6 +131,7 @@ class RemoteLibrary:
                 self.entries[Format.parse(entry["format"])] = entry
         if not self.entries:
             raise TmacError(f"the device lacks the instructions of {' and '.join(self.manifest['targets'])}")
+        self.layouts = {format: Layout.from_json(entry["layout"]) for format, entry in self.entries.items()}
 
     def function(self, name: str) -> int:
         return self._symbols[f"{self.manifest['name']}_{name}"]

@@ -22,7 +22,7 @@ enum { ARGUMENTS = 9, LONGEST_FILE = 1 << 20, NO_MEMORY = 255 };
 
 typedef int64_t word;
 typedef word function(word, word, word, word, word, word, word, word, word);
-extern function multiply_ring;
+extern function multiply_ring, read_ring;
 
 static void move(ssize_t (*how)(int, void *, size_t), int file, void *data, word size) {
   for (ssize_t done; size > 0; data = (char *)data + done, size -= done)
@@ -103,7 +103,7 @@ static void serve(word operation, word number, word *payload, word size) {
     case CALL: return call(payload, size / sizeof(word) / (1 + ARGUMENTS), number);
     case READ_FILE: return read_file((char *)payload);
     case START_POOL: return start_pool(payload, size / sizeof(word));
-    case FUNCTIONS: return answer(0, (word[]){(word)multiply_ring, (word)memcpy}, 2 * sizeof(word));
+    case FUNCTIONS: return answer(0, (word[]){(word)multiply_ring, (word)read_ring, (word)memcpy}, 3 * sizeof(word));
   }
 }
 

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from .formats import Format
 
-Field = Literal["codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets", "codebook"]
+Field = Literal["codes", "scales", "zeros", "offsets", "sub_scales", "sub_offsets", "codebook", "symbols"]
 Axis = Literal["row", "item", "bit"]
 Level = Literal["block", "record", "span", "step"]
 LEVELS: tuple[Level, ...] = ("block", "record", "span", "step")
@@ -91,6 +91,9 @@ class Layout:
     """One arrangement of one format. Tuning never changes it.
 
     A record's `inputs` are padded to `spans * span`. Integer fields are stored less their lowest value.
+
+    With `symbols`, it stores no codes but a symbol for each `run` of them, such as a number in base 3. The codes of a
+    run, side by side with the first lowest, index `symbols`. Weights that meet an entry of -1 can't be packed.
     """
 
     name: str = field(compare=False)
@@ -100,6 +103,16 @@ class Layout:
     span: int
     step: int
     pieces: tuple[Piece, ...]
+    symbols: tuple[int, ...] = ()
+
+    @property
+    def run(self) -> int:
+        return (len(self.symbols) - 1).bit_length() // self.format.bits if self.symbols else 1
+
+    @property
+    def top_code(self) -> int:
+        """The greatest that it can hold."""
+        return max(code for code in range(1 << self.format.bits) if not self.symbols or self.symbols[code] >= 0)
 
     @property
     def spans(self) -> int:
@@ -151,10 +164,11 @@ class Layout:
     def to_json(self) -> dict[str, Any]:
         sizes = {"rows": self.rows, "inputs": self.inputs, "span": self.span, "step": self.step}
         pieces = [{"field": p.field, "per": p.per, "first_bit": p.first_bit, "digits": str(p)} for p in self.pieces]
-        return {"name": self.name, "format": str(self.format), **sizes, "pieces": pieces}
+        symbols = {"symbols": list(self.symbols)} if self.symbols else {}
+        return {"name": self.name, "format": str(self.format), **sizes, "pieces": pieces, **symbols}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Layout":
         pieces = tuple(Piece(p["field"], p["per"], digits(p["digits"]), p["first_bit"]) for p in data["pieces"])
         sizes = data["rows"], data["inputs"], data["span"], data["step"]
-        return Layout(data["name"], Format.parse(data["format"]), *sizes, pieces)
+        return Layout(data["name"], Format.parse(data["format"]), *sizes, pieces, tuple(data.get("symbols", ())))

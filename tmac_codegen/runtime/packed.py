@@ -40,7 +40,7 @@ class Packed:
         if format.zeros != "constant":
             zeros = real("zeros") if format.zeros == "real" else self._field("zeros")
         weights = QuantizedWeights(
-            self._field("codes")[:, : self.inputs],
+            self._codes()[:, : self.inputs],
             real("scales"),
             format.bits,
             format.group,
@@ -55,6 +55,16 @@ class Packed:
         )
         weights.format = format
         return weights
+
+    def _codes(self) -> NDArray[Any]:
+        layout, bits = self.layout, self.layout.format.bits
+        if not layout.symbols:
+            return self._field("codes")
+        runs = np.zeros(max(layout.symbols) + 2, np.uint32)  # the last entry takes every -1
+        runs[list(layout.symbols)] = np.arange(len(layout.symbols))
+        codes = runs[self._field("symbols")][..., None] >> bits * np.arange(layout.run) & (1 << bits) - 1
+        by_record = codes.reshape(self.outputs, -(-self.inputs // layout.inputs), -1)
+        return by_record[..., : layout.inputs].reshape(self.outputs, -1)
 
     def _field(self, field: Field) -> NDArray[Any]:
         """(outputs, items) unsigned integers."""

@@ -18,7 +18,7 @@ from ..workloads import Workload
 
 _MOST_COPIES = 4096  # so layers under 64 KB are timed from a cache
 # Streams, and the bytes ahead that each prefetches.
-_READERS = (1, 0), (1, 8192), (2, 1024), (2, 4096), (4, 0), (4, 512), (4, 2048), (8, 0), (8, 1024)
+READERS = (1, 0), (1, 8192), (2, 1024), (2, 4096), (4, 0), (4, 512), (4, 2048), (8, 0), (8, 1024)
 _LARGEST_LAYER = 1 << 32  # in weights, or in activations of a batch
 
 
@@ -67,4 +67,4 @@ class Ring:
         """Passes that only read the ring, and return the bytes that they read of each copy."""
         pool = shared_pool(library.code) if threads > 1 else None
         read = functools.partial(self._read, self._memory.ctypes.data, self.copies, self._stride)
-        return [functools.partial(read, streams, ahead, threads, pool) for streams, ahead in _READERS]
+        return [functools.partial(read, streams, ahead, threads, pool) for streams, ahead in READERS]

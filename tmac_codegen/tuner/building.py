@@ -12,6 +12,7 @@ from ..bundle.linking import link
 from ..knobs import Knobs, Problem
 from ..registry import Lineup
 from ..runtime import cpu
+from ..runtime.errors import TmacError
 from ..schedule import Schedule
 from ..timing.worker import Crashed, Worker
 
@@ -28,7 +29,7 @@ class Candidate(NamedTuple):
 
 def untuned(rivals: Lineup, problem: Problem) -> Candidate:
     schedule = rivals.favourite(problem.batch)
-    return Candidate(schedule, schedule.heuristic(problem))
+    return Candidate(schedule, schedule.untuned(problem))
 
 
 def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
@@ -49,6 +50,8 @@ def _attempt(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files | 
     except OSError as error:
         if error.errno:  # such as a full disk, which is no fault of these knobs
             raise
+        return str(error)
+    except TmacError as error:
         return str(error)
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"

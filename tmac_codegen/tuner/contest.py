@@ -8,7 +8,7 @@ from typing import Any
 
 from ..bundle import choosing
 from ..devices.device import RemoteDevice
-from ..knobs import Problem
+from ..knobs import Problem, pins_text
 from ..records import Record, Status
 from ..reference import Wrong
 from ..registry import Lineup, source_digest
@@ -46,6 +46,7 @@ class Contest:
                 for record in log.records
                 if (record.schedule, record.source, record.layout) == own
                 and schedule.accepts(record.problem, record.knobs)
+                and record.pinned == pins_text(schedule.pins)  # ratios are to the heuristic, which pins move
             ]
             self.trials |= {Candidate(schedule, r.knobs): r for r in earlier if r.problem == problem}
             if space := schedule.space(problem):
@@ -55,7 +56,7 @@ class Contest:
         self._round_seconds, self._pass_seconds = 0.0, 0.0
         (trusted,) = builders.build(rivals, problem, [self._heuristic])
         if isinstance(trusted, str):
-            raise TmacError(f"the heuristic of {self._heuristic.schedule.name} can't be built for {problem}: {trusted}")
+            raise TmacError(f"the heuristic for {problem} can't be built: {trusted}")
         self._trusted = trusted
         try:
             device.time(problem, [trusted], 1)
@@ -89,7 +90,7 @@ class Contest:
         best = {candidate.schedule: self.trials[candidate].ratio or 0 for candidate in reversed(self._ranked())}
         best[self._heuristic.schedule] = min(1, best.get(self._heuristic.schedule, 1))
         hopeful = [schedule for schedule in self._searches if best.get(schedule, 1e9) <= _HOPELESS * min(best.values())]
-        openings = (Candidate(schedule, schedule.heuristic(self._problem)) for schedule in self._searches)
+        openings = (Candidate(schedule, schedule.untuned(self._problem)) for schedule in self._searches)
         proposals: dict[Candidate, float | None] = {
             candidate: None for candidate in openings if candidate != self._heuristic and candidate not in self.trials
         }
@@ -130,7 +131,9 @@ class Contest:
             seconds = self._retime({candidate: built[candidate] for candidate in (*holders, challenger)})
         winner = min(seconds, key=lambda each: seconds[each] * (1 if each == holders[-1] else 1 + _MARGIN))
         own, heuristic = _brief(seconds[winner]), _brief(seconds[self._heuristic])
-        return self._log.add(self._record(winner, "best", seconds=own, heuristic_seconds=heuristic))
+        limit = _brief(self._device.read_limit() if self._problem.batch < 8 else None)  # longer ones' rings are cached
+        figures = {"seconds": own, "heuristic_seconds": heuristic, "read_limit": limit}
+        return self._log.add(self._record(winner, "best", **figures))
 
     def _without_failures(self, built: dict[Candidate, Files]) -> dict[Candidate, Files]:
         """Tries each alone. If none fails again, any might be the one, so all the challengers go or, when
@@ -162,6 +165,7 @@ class Contest:
     def _record(self, candidate: Candidate, status: Status, **more: Any) -> Record:
         schedule, rivals = candidate.schedule, self._rivals
         subject = self._log.cpu, rivals.target.name, self._problem, rivals.layout.name
+        more["pinned"] = pins_text(schedule.pins)
         return Record(*subject, schedule.name, source_digest(schedule), candidate.knobs, status, **more)
 
 

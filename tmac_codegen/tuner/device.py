@@ -42,6 +42,10 @@ class LocalDevice:
             self._worker.close()  # it may have written over the ring, and the next candidate would be blamed
             raise
 
+    def read_limit(self) -> float:
+        """GB/s, over the ring that was last timed."""
+        return self._worker.call(_SET_UP_TIMEOUT, _read_limit)
+
     def __enter__(self) -> Self:
         return self
 
@@ -57,7 +61,8 @@ class _Rig:
     def __init__(self, harness: bytes, problem: Problem, trusted: Files) -> None:
         library, self.problem = Library.in_memory(trusted), problem
         _pin_once(library)
-        sample = Sample(problem.workload)
+        self.library = library
+        sample = Sample(problem.workload, top_code=library.layouts[problem.workload.format].top_code)
         self.ring = Ring(harness, library.packed(sample.weights), copies_for(problem.workload, problem.batch))
         self.x = sample.activations(problem.batch)
         self.judge = sample.judge(self.x)
@@ -84,11 +89,19 @@ def _prepare(harness: bytes, problem: Problem, trusted: Files) -> float:
     return _Rig.current.one_pass
 
 
+def _read_limit() -> float:
+    rig = _Rig.current
+    assert rig
+    readers = rig.ring.readers(rig.library, rig.problem.threads)
+    return float(rig.ring.nbytes * rig.ring.copies / np.median(timer.time_in_turn(readers, 3), axis=1).min() / 1e9)
+
+
 def _time(libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
     rig = _Rig.current
     assert rig
-    runs = [rig.ring.multiplier(Library.in_memory(files), rig.x, rig.problem.threads) for files in libraries]
-    for run in runs:
-        if not (verdict := rig.judge(run())).passed:
+    loaded = [Library.in_memory(files) for files in libraries]
+    runs = [rig.ring.multiplier(library, rig.x, rig.problem.threads) for library in loaded]
+    for library, run in zip(loaded, runs, strict=True):
+        if not (verdict := rig.judge(run()).allowing(library.manifest)).passed:
             raise Wrong(f"NMSE {verdict.nmse:.1e}")
     return timer.time_in_turn(runs, rounds) / rig.ring.copies

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..devices.device import RemoteDevice
 from ..devices.links import connector
-from ..knobs import Problem
+from ..knobs import Problem, pins_of
 from ..records import Record
-from ..registry import lineup
+from ..registry import Wanted, find_schedule, lineup
 from ..runtime.errors import TmacError
+from ..runtime.files import PathLike
 from ..schedule import Schedule
 from ..selection import Named, Selection, select
 from ..targets import Target, best_target, find_target
@@ -41,7 +42,8 @@ def tune(
     minutes: float | None = None,
     batches: int | Sequence[int] = 1,
     threads: int | Sequence[int] | None = None,
-    schedule: Schedule | str | None = None,
+    schedule: Schedule | PathLike | None = None,
+    knobs: Mapping[str, int | Sequence[int]] | None = None,
     progress: Callable[[Progress], object] = lambda progress: None,
 ) -> list[Record]:
     """Tunes on a device, logs every trial, and returns the winners, which `export` and `linear` then use.
@@ -55,6 +57,10 @@ def tune(
         selection = workloads if isinstance(workloads, Selection) else select(workloads, [found])
         counts = [machine.default_threads] if threads is None else _listed(threads)
         shares = _shares(selection, _listed(batches), counts, machine.cores)
+        wanted = Wanted(find_schedule(schedule) if schedule else None, pins_of(knobs))
+        rivals = {workload.format: lineup(found, workload.format, wanted) for workload in selection.layers}
+        for problem in shares:
+            rivals[problem.workload.format].require_pins_to_fit(problem)
         budget = 60 * minutes if minutes else min(_SECONDS_A_PROBLEM * len(shares), _LONGEST_BY_DEFAULT)
         end, winners, log = time.monotonic() + budget, list[Record](), Log(machine.cpu, found)
         tuned = {record.problem for record in log.records if record.status == "best"}
@@ -64,8 +70,7 @@ def tune(
             # Shares are of the time that is left, so one problem's overrun is spread over the rest.
             deadline = time.monotonic() + (end - time.monotonic()) * shares[problem] / sum(shares.values())
             del shares[problem]
-            rivals = lineup(found, problem.workload.format, schedule)
-            contest = Contest(problem, rivals, log, builders, machine)
+            contest = Contest(problem, rivals[problem.workload.format], log, builders, machine)
             while not contest.finished:
                 contest.advance(deadline)
                 left = max(0, end - time.monotonic())

@@ -4,8 +4,8 @@
 
 #include "tmac.h"
 
-enum { ALIGNMENT = 64, HEADER_BYTES = 64, MAX_ROWS = 64, MAX_SPAN = 256, MAX_WIDTH = 1 << 24 };
-enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS, CODEBOOK };
+enum { ALIGNMENT = 64, HEADER_BYTES = 64, MAX_ROWS = 64, MAX_SPAN = 512, MAX_WIDTH = 1 << 24 };
+enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS, CODEBOOK, SYMBOLS };
 enum { CODEBOOK_BIAS = 128 };
 enum { FLOAT16, BFLOAT16, FLOAT32 };
 enum { CONSTANT, INTEGER, REAL };
@@ -22,6 +22,8 @@ typedef struct {
   int bits, group, zeros, offsets, real, super_group, sub_bits, sub_lowest, fixed_zero;
   int rows, inputs, span, spans, head_bytes, record_bytes, piece_count;
   const piece *pieces;
+  int run; /* codes in a symbol */
+  const int32_t *symbols;
 } layout;
 
 typedef struct {

@@ -86,6 +86,14 @@ static int64_t stored(const layout *l, int field, const strip *s, int item) {
     const int value = (!subs ? 0 : l->sub_lowest ? (int8_t)subs[item] : subs[item]) - l->sub_lowest;
     return value < 0 || value >> l->sub_bits ? -1 : value;
   }
+  if (field == SYMBOLS) {
+    int index = 0;
+    for (int i = 0, at = item * l->run; i < l->run && at < s->count; i++, at++) {
+      if (s->codes[at] >> l->bits) return -1;
+      index |= s->codes[at] << i * l->bits;
+    }
+    return l->symbols[index];
+  }
   if (field == CODEBOOK) return s->codebook ? whole(s->codebook[item], -CODEBOOK_BIAS, 256) : -1;
   const float value = field == SCALES ? s->scale : field == ZEROS ? s->zero : s->offset;
   if (field == ZEROS && l->zeros == INTEGER) return whole(value, 0, 1 << l->bits);
@@ -94,7 +102,8 @@ static int64_t stored(const layout *l, int field, const strip *s, int item) {
 }
 
 static int put_values(const layout *l, const piece *p, const strip *s, uint8_t *out, int row) {
-  const int items = p->field == CODEBOOK ? 1 << l->bits : p->field >= SUB_SCALES ? (int)ceil_div(s->count, l->group) : 1;
+  const int each = p->field == SYMBOLS ? l->run : p->field >= SUB_SCALES ? l->group : 0; /* inputs of an item */
+  const int items = p->field == CODEBOOK ? 1 << l->bits : each ? (int)ceil_div(s->count, each) : 1;
   for (int item = 0; item < items; item++) {
     const int64_t value = stored(l, p->field, s, item);
     if (value < 0) return TMAC_ERROR_VALUE;
