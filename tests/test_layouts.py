@@ -35,7 +35,7 @@ def test_raw_gguf_blocks_pack_as_their_decoded_weights_do(name, case):
 
     def pack(type_id=TYPES[name].id, size=blocks.size):
         library.code.check(
-            library.code.pack_gguf(layer, type_id, blocks.ctypes.data, size, data.ctypes.data, data.size), name
+            library.code.pack_gguf(layer, type_id, blocks.ctypes.data, size, data.ctypes.data, data.size, None), name
         )
 
     pack()

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..ggml.building import Source, plugin
 from ..knobs import Problem, pins_of
 from ..registry import DEFAULTS, Wanted, find_schedule, lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
+from ..runtime.manifest import library_names
 from ..schedule import Schedule
 from ..selection import Named, Selection, select
 from ..targets import Target, bundle_targets
@@ -43,16 +45,18 @@ def export(
     schedule: Schedule | PathLike | None = None,
     knobs: Mapping[str, int | Sequence[int]] | None = None,
     weights: bool = False,
+    ggml: PathLike | None = None,
     progress: Callable[[int, int], object] = lambda more, total: None,
 ) -> Bundle:
     """Writes a bundle with kernels for the workloads' formats, and the best known knobs for their shapes.
 
-    `knobs` pins some knobs of the best target.
+    `knobs` pins some knobs of the best target. `ggml` is llama.cpp's source, to build a plug-in for it too.
     With `weights`, it also packs the one model among the workloads, and reports `progress` in bytes.
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise TmacError(f"{name!r} can't start a C name: use up to 64 letters, digits and _, a letter first")
     targets = bundle_targets(target, system)
+    ggml_source = None if ggml is None else Source.find(ggml)
     selection = select(workloads, targets)
     if weights and len(selection.models) != 1:
         raise TmacError(f"weights are packed from one model, and {len(selection.models)} were given")
@@ -70,6 +74,8 @@ def export(
             unchecked.append(each.name)
         entries += own
     files = link(entries, name)
+    if ggml_source:
+        files |= plugin(ggml_source, files[library_names(name, targets[0].triple)[0]], targets[0], name)
     files |= folder.companions(name, targets[0])
     with folder.staging(Path(output), name, [*files, *[model_weights.NAME] * weights]) as draft:
         folder.write(draft, files)

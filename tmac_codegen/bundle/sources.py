@@ -7,6 +7,10 @@ FOLDER = Path(__file__).parent / "c"
 
 
 def c_source(name: str, prefix: str) -> bytes:
-    """One of the files, with the bundle's prefix in place of `tmac`."""
-    text = (FOLDER / name).read_text(encoding="utf-8")
+    return with_prefix(FOLDER / name, prefix)
+
+
+def with_prefix(path: Path, prefix: str) -> bytes:
+    """A source file, with the bundle's prefix in place of `tmac`."""
+    text = path.read_text(encoding="utf-8")
     return re.sub(r"\b(tmac|TMAC)(?=_)", lambda found: prefix if found[1] == "tmac" else prefix.upper(), text).encode()

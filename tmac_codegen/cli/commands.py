@@ -113,10 +113,14 @@ def export(options: Namespace) -> None:
             schedule=options.schedule,
             knobs=dict(options.set),
             weights=options.weights,
+            ggml=options.ggml,
             progress=lambda more, total: bar.update(task, description="Packing weights", total=total, advance=more),
         )
     printing.uncovered(bundle.selection)
     printing.exported(bundle)
+    if options.ggml is not None:
+        plugin = shlex.quote(str(bundle.path.absolute() / f"libggml-{options.name}.so"))
+        print(f"To run llama.cpp on these kernels:\n  export GGML_BACKEND_PATH={plugin}")
 
 
 def check(options: Namespace) -> None:

@@ -79,6 +79,13 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--tuned-for", metavar="CPU", help="whose tuning results to use (default: this machine's)")
     export.add_argument("--name", default="tmac", metavar="PREFIX", help="replaces `tmac` in files and symbols")
     export.add_argument("--weights", action="store_true", help="also pack the model's weights")
+    export.add_argument(
+        "--ggml",
+        nargs="?",
+        const=".",
+        metavar="SOURCE",
+        help="also build a plug-in for the llama.cpp in this folder (default: . or ./llama.cpp)",
+    )
     show.add_argument("--stage", required=True, choices=["te", "tir", "llvm", "asm", "layout", "cycles"])
     show.add_argument("--batch", type=_count, default=1, metavar="B", help="tokens in a call (default: 1)")
     report.add_argument("logs", nargs="*", metavar="LOG", help="trials.jsonl files (default: all of yours)")

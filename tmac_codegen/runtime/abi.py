@@ -64,7 +64,7 @@ class Code:
         self.workspace_size = function("workspace_size", size, pointer, count)
         self.round_scale = function("round_scale", c_float, pointer, c_float)
         self.pack = function("pack", c_int, pointer, pointer, pointer, size)
-        self.pack_gguf = function("pack_gguf", c_int, pointer, c_int, pointer, size, pointer, size)
+        self.pack_gguf = function("pack_gguf", c_int, pointer, c_int, pointer, size, pointer, size, pointer)
         self.bind = function("bind", c_int, pointer, pointer, size, pointer, pointer)
         self.matmul = function("matmul", c_int, pointer, pointer, count, pointer, pointer, size, pointer)
         self.precompute = function("precompute", c_int, pointer, pointer, count, count, count, count, pointer, size)

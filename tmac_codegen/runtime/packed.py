@@ -64,7 +64,7 @@ class Packed:
         runs[list(layout.symbols)] = np.arange(len(layout.symbols))
         codes = runs[self._field("symbols")][..., None] >> bits * np.arange(layout.run) & (1 << bits) - 1
         by_record = codes.reshape(self.outputs, -(-self.inputs // layout.inputs), -1)
-        return by_record[..., : layout.inputs].reshape(self.outputs, -1)
+        return np.asarray(by_record[..., : layout.inputs].reshape(self.outputs, -1))
 
     def _field(self, field: Field) -> NDArray[Any]:
         """(outputs, items) unsigned integers."""

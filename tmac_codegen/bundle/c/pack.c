@@ -114,31 +114,53 @@ static int put_values(const layout *l, const piece *p, const strip *s, uint8_t *
   return TMAC_OK;
 }
 
-typedef void strip_reader(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s);
+/* `decoded` is room for the reader. */
+typedef void strip_reader(const void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s,
+                          tmac_gguf_block *decoded);
 
-static int pack(const tmac_layer *layer, strip_reader *read, void *context, float zero, void *packed, size_t size) {
+typedef struct {
+  const tmac_layer *layer;
+  strip_reader *read;
+  const void *context;
+  float zero;
+  uint8_t *blocks;
+  _Atomic int error;
+} packing;
+
+static void pack_block(void *context, int64_t index) {
+  packing *job = context;
+  const tmac_layer *layer = job->layer;
   const layout *l = layout_of(layer);
-  int error = check_buffer(packed, size, tmac_packed_size(layer));
+  const int64_t records = records_of(layer), bytes = block_bytes(layer);
+  uint8_t *block = job->blocks + index * bytes;
+  int error = job->error;
+  for (int64_t i = 0; !error && i < bytes; i++) block[i] = 0;
+  for (int row = 0; row < least(l->rows, layer->outputs - index * l->rows); row++)
+    for (int64_t record = 0; !error && record < records; record++) {
+      strip s;
+      tmac_gguf_block decoded;
+      s.count = (int)least(l->inputs, layer->inputs - record * l->inputs);
+      job->read(job->context, layer, index * l->rows + row, record, &s, &decoded);
+      if ((l->zeros == CONSTANT && s.zero != job->zero) || (!l->offsets && s.offset != 0)) error = TMAC_ERROR_VALUE;
+      for (const piece *p = l->pieces; !error && p < l->pieces + l->piece_count; p++)
+        if (!p->per_block || !record)
+          error = (p->field == CODES ? put_codes : put_values)(l, p, &s, block + p->offset + record * l->record_bytes, row);
+    }
+  if (error) job->error = error;
+}
+
+static int pack(const tmac_layer *layer, strip_reader *read, const void *context, float zero, void *packed, size_t size,
+                tmac_pool *pool) {
+  const layout *l = layout_of(layer);
+  const int error = check_buffer(packed, size, tmac_packed_size(layer));
   if (error) return error;
   if (zero - zero != 0 || (l->super_group && zero != (float)l->fixed_zero)) return TMAC_ERROR_VALUE;
-  const int64_t records = records_of(layer), bytes = block_bytes(layer);
   for (int i = 0; i < HEADER_BYTES; i++) ((uint8_t *)packed)[i] = 0;
-  for (int64_t output = 0; output < layer->outputs; output++) {
-    uint8_t *block = (uint8_t *)packed + HEADER_BYTES + output / l->rows * bytes;
-    const int row = (int)(output % l->rows);
-    for (int64_t i = 0; !row && i < bytes; i++) block[i] = 0;
-    for (int64_t record = 0; record < records; record++) {
-      strip s;
-      s.count = (int)least(l->inputs, layer->inputs - record * l->inputs);
-      read(context, layer, output, record, &s);
-      if ((l->zeros == CONSTANT && s.zero != zero) || (!l->offsets && s.offset != 0)) return TMAC_ERROR_VALUE;
-      for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
-        if (p->per_block && record) continue;
-        uint8_t *out = block + p->offset + record * l->record_bytes;
-        if ((error = (p->field == CODES ? put_codes : put_values)(l, p, &s, out, row))) return error;
-      }
-    }
-  }
+  packing job = {layer, read, context, zero, (uint8_t *)packed + HEADER_BYTES, TMAC_OK};
+  const int64_t blocks = ceil_div(layer->outputs, l->rows);
+  if (pool) pool->run(pool, (int)layer->threads, pack_block, &job, blocks);
+  for (int64_t index = 0; !pool && index < blocks; index++) pack_block(&job, index);
+  if (job.error) return job.error;
   /* Last, so that weights whose packing failed can't be bound. */
   header *head = packed;
   head->magic = PACKED_MAGIC, head->version = PACKED_VERSION, head->zero = zero, head->layout = l->id;
@@ -146,7 +168,9 @@ static int pack(const tmac_layer *layer, strip_reader *read, void *context, floa
   return TMAC_OK;
 }
 
-static void read_arrays(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s) {
+static void read_arrays(const void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s,
+                        tmac_gguf_block *unused) {
+  (void)unused;
   const tmac_source *source = context;
   const layout *l = layout_of(layer);
   const int64_t at = l->group ? output * records_of(layer) + record : output;
@@ -165,20 +189,19 @@ int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, 
   if (!is_found(layer) || !source || !source->codes || !source->scales) return TMAC_ERROR_ARGUMENT;
   if (layout_of(layer)->super_group && (!source->sub_scales || source->zeros || (source->offsets && !source->sub_offsets)))
     return TMAC_ERROR_ARGUMENT;
-  return pack(layer, read_arrays, (void *)source, source->zeros ? source->zeros[0] : source->zero, packed, packed_size);
+  return pack(layer, read_arrays, source, source->zeros ? source->zeros[0] : source->zero, packed, packed_size, 0);
 }
 
 typedef struct {
   const tmac_gguf_type *type;
   const uint8_t *blocks;
-  tmac_gguf_block decoded;
 } gguf_source;
 
 /* A record of a GGUF type's format is one of the type's blocks. */
-static void read_gguf(void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s) {
-  gguf_source *source = context;
-  const tmac_gguf_block *b = &source->decoded;
-  source->type->decode(source->blocks + (output * records_of(layer) + record) * source->type->bytes, &source->decoded);
+static void read_gguf(const void *context, const tmac_layer *layer, int64_t output, int64_t record, strip *s,
+                      tmac_gguf_block *b) {
+  const gguf_source *source = context;
+  source->type->decode(source->blocks + (output * records_of(layer) + record) * source->type->bytes, b);
   s->codes = b->codes, s->subs[0] = (const uint8_t *)b->sub_scales, s->subs[1] = (const uint8_t *)b->sub_offsets;
   s->scale = from_real(layout_of(layer)->real, b->scale), s->zero = source->type->zero;
   s->codebook = source->type->codebook;
@@ -186,7 +209,7 @@ static void read_gguf(void *context, const tmac_layer *layer, int64_t output, in
 }
 
 int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
-                   size_t packed_size) {
+                   size_t packed_size, tmac_pool *pool) {
   if (!is_found(layer) || !blocks) return TMAC_ERROR_ARGUMENT;
   gguf_source source;
   source.type = tmac_gguf_find(type), source.blocks = blocks;
@@ -194,5 +217,5 @@ int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t
     return TMAC_ERROR_FORMAT;
   if (layer->inputs % source.type->inputs) return TMAC_ERROR_ARGUMENT;
   if (blocks_size < (size_t)(layer->outputs * records_of(layer) * source.type->bytes)) return TMAC_ERROR_SIZE;
-  return pack(layer, read_gguf, &source, source.type->zero, packed, packed_size);
+  return pack(layer, read_gguf, &source, source.type->zero, packed, packed_size, pool);
 }

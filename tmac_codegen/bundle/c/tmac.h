@@ -59,6 +59,8 @@ size_t tmac_alignment(void); /* of packed weights and workspaces; x, y and the r
 
 /* ---- Packing ---- */
 
+struct tmac_pool;
+
 /* W = scale * sub_scale * (code - zero) + offset * sub_offset. Arrays are dense, and a row is an output. */
 typedef struct tmac_source {
   const uint8_t *codes;    /* [outputs][inputs] */
@@ -76,9 +78,9 @@ float tmac_round_scale(const tmac_layer *layer, float value);
 
 int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, size_t packed_size);
 
-/* From a tensor's bytes in a GGUF file. `type` is ggml's number for the type. */
+/* From a tensor's bytes in a GGUF file. `type` is ggml's number for the type. `pool` may be NULL. */
 int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
-                   size_t packed_size);
+                   size_t packed_size, struct tmac_pool *pool);
 
 /* Gives the layer its weights, which must outlive it. `bias` is [outputs] or NULL.
  * `order` is [inputs] or NULL: column j of the codes multiplies x[order[j]]. */

@@ -1,0 +1,1 @@
+"""A plug-in that puts a bundle's kernels into an unmodified llama.cpp."""
