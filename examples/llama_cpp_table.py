@@ -18,6 +18,10 @@ import random_gguf
 import tmac_codegen as tmac
 
 MIXES, ROUNDS = ("Q4_0", "Q4_K_M", "Q2_K", "TQ2_0", "Q1_0"), 3
+# A child's peak starts from its parent's, so the parent is a small process.
+MEASURED = """import resource, subprocess, sys
+subprocess.check_call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def run(model: Path, plugin: Path | None, prompt: int, tokens: int) -> tuple[dict[tuple[bool, int], float], float]:
@@ -25,16 +29,13 @@ def run(model: Path, plugin: Path | None, prompt: int, tokens: int) -> tuple[dic
     environment = {name: value for name, value in os.environ.items() if name != "GGML_BACKEND_PATH"}
     environment |= {"GGML_BACKEND_PATH": str(plugin)} if plugin else {}
     options = f"-p {prompt} -n {tokens} -t 1,2 -r 1 --no-warmup -o json".split()
-    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as said:
-        process = subprocess.Popen(
-            [programs / "llama-bench", "-m", model, *options], stdout=printed, stderr=said, env=environment
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        printed.seek(0), said.seek(0)
-        if status or (b"matrices run on" in (errors := said.read())) != bool(plugin):
-            sys.exit(f"llama-bench failed on {model}, or declined the plug-in: {status or errors.decode()}")
-        speeds = {(bool(test["n_prompt"]), test["n_threads"]): test["avg_ts"] for test in json.load(printed)}
-    return speeds, usage.ru_maxrss * 1024 / 1e9
+    command = [sys.executable, "-c", MEASURED, programs / "llama-bench", "-m", model, *options]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode or ("matrices run on" in done.stderr) != bool(plugin):
+        sys.exit(f"llama-bench failed on {model}, or declined the plug-in:\n{done.stderr}")
+    results, kilobytes = done.stdout.rsplit(maxsplit=1)
+    speeds = {(bool(test["n_prompt"]), test["n_threads"]): test["avg_ts"] for test in json.loads(results)}
+    return speeds, int(kilobytes) * 1024 / 1e9
 
 
 def row(name: str, model: Path) -> None:

@@ -51,6 +51,8 @@ class Avx2Lookup(Schedule):
         return fits and super().allows(problem, knobs)
 
     def heuristic(self, problem: Problem) -> Knobs:
+        if problem.batch == 1 and problem.workload.format.super_group:
+            return Knobs(streams=2, held=2, tokens=1, prefetch=2048, unroll=2, panel=16)
         if problem.batch < 4:
             return Knobs(streams=4, held=1, tokens=min(problem.batch, 2), prefetch=2048, unroll=2, panel=16)
         return Knobs(streams=1, held=1, tokens=4, prefetch=2048, unroll=1, panel=4)
