@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from stored.making import python
 from tools import run
 
 import tmac_codegen as tmac
@@ -158,6 +159,13 @@ def test_another_version_is_declined(native, model, monkeypatch, tmp_path, chang
     ours, (said,) = native(native.plugin(path), "logits", path, "mmap", 1)
     assert said.startswith("tmac: not used")
     np.testing.assert_array_equal(ours, native(None, "logits", path, "mmap", 1)[0])
+
+
+@pytest.mark.oracle
+def test_a_program_that_keeps_llama_cpp_to_itself_loads_it_with_one_call(native):
+    library, plugin = folder("LLAMA_CPP_BUILD") / "libllama.so", native.plugin("Q4_0:64x256")
+    code = "import ctypes, sys; print(bool(ctypes.CDLL(sys.argv[1]).ggml_backend_load(sys.argv[2].encode())))"
+    assert python(code, library, plugin) == "True"
 
 
 @pytest.mark.oracle

@@ -65,8 +65,8 @@ def merge(objects: Sequence[bytes], target: Target) -> list[bytes]:
     return [merged]
 
 
-def link_shared(objects: Sequence[bytes], target: Target, name: str) -> bytes:
-    """On Linux, the pool's calls to libc are left for the loading program to satisfy."""
+def link_shared(objects: Sequence[bytes], target: Target, name: str, needed: Sequence[str] = ()) -> bytes:
+    """On Linux, calls to libc and to the `needed` libraries are left for the loader to satisfy."""
     files = _numbered(objects)
     if target.system == "macos":
         flags = ["-dynamic", "-target", f"{target.arch}-macos.11.0", "-fno-compiler-rt", "-fstrip", "-lc"]
@@ -75,9 +75,11 @@ def link_shared(objects: Sequence[bytes], target: Target, name: str) -> bytes:
         return _link_dll(files, target, name)
     flags = ["-shared", "-Bsymbolic", "-z", "now", "-z", "noexecstack"]
     if target.system == "android":  # its loader looks only in the libraries that one names, and pages may be 16 KB
-        empty = compile_c("libc.c", {"libc.c": b"static __attribute__((used)) int unused;"}, target)
-        files["libc.so"] = _run(["ld.lld", "-shared", "-soname", "libc.so", "c.o", "-o", "output"], {"c.o": empty})
+        needed = ["libc.so"]
         flags += ["-soname", name, "-z", "max-page-size=16384"]
+    for library in needed:
+        empty = compile_c("empty.c", {"empty.c": b"typedef int nothing;"}, target)
+        files[library] = _run(["ld.lld", "-shared", "-soname", library, "empty.o", "-o", "output"], {"empty.o": empty})
     return _run(["ld.lld", *flags, *files, "-o", "output"], files)
 
 

@@ -56,4 +56,5 @@ def plugin(source: Source, archive: bytes, target: Target, prefix: str) -> dict[
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         raise TmacError(f"the plug-in doesn't compile with ggml {source.version} in {source.folder}: {cause}") from None
     name = f"libggml-{prefix}.so"
-    return {name: toolchain.link_shared([glue, archive], target, name)}
+    needed = [f"lib{part}.so.{source.version.partition('.')[0]}" for part in ("ggml", "ggml-base")]
+    return {name: toolchain.link_shared([glue, archive], target, name, needed)}
