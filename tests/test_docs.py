@@ -1,17 +1,64 @@
+"""Every command and snippet in the manual runs, page by page, on smaller layers and for less time."""
+
+import os
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from stored.making import python
+from stored.making import shipped, write_gguf  # noqa: F401
+from tools import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALLER = {
+    r"(?<=:)(\d+x\d+|llama-2-7b)(?! -o out\ncc)": "256x256",
+    r"(tmac tune .*?)( --minutes \d+)?( +#.*)?$": r"\1 --minutes 0.001",
+    r"--threads 1,4": "--threads 1",
+    r"(tmac bench .*)": r"\1 --rounds 1",
+    r"scripts/test (tests/test_conformance.py .*)": r"pytest -p no:cacheprovider \1 -k 'accuracy and w2g128z'",
+    r"scripts/test (-m .*)": r"pytest -p no:cacheprovider \1",
+    r"^(scripts/test|scripts/quickstart|pip install \.)( +#.*)?$": "",  # this suite, and test_install.py
+}
+HEAVY = r"llama[._]cpp|scripts/benchmark|-m oracle|ablation\.py"  # they need a peer, or take minutes
+LLAMA_CPP = "LLAMA_CPP_SOURCE", "LLAMA_CPP_BUILD", "LLAMA_CPP_MODEL"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/export.md"])
-def test_the_python_snippet_runs(page, tmp_path):
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert python(f"{snippet}print(y.dtype)", cwd=tmp_path) == "float32"
+def script(page, heavy):
+    steps = []
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL):
+        for pattern, replacement in SMALLER.items() if language == "sh" else ():
+            code = re.sub(pattern, replacement, code, flags=re.MULTILINE)
+        steps += code.splitlines() if language == "sh" else [f"python - <<'END'\n{code}END"]
+    return "\n".join(step for step in steps if step and (heavy or not re.search(HEAVY, step)))
+
+
+def runs():
+    for page in PAGES:
+        if quick := script(page, heavy=False):
+            yield pytest.param(quick, id=page.name)
+        if (whole := script(page, heavy=True)) != quick:
+            yield pytest.param(whole, id=f"all-of-{page.name}", marks=pytest.mark.oracle)
+
+
+@pytest.mark.parametrize("commands", list(runs()))
+@pytest.mark.usefixtures("shipped")
+def test_a_page_runs(commands, tmp_path):
+    for name in ("examples", "tests", "tuned_configs", "setup.cfg"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    write_gguf(tmp_path / "model.gguf")
+    if re.search(r" llama\.cpp\b(?!,)", commands):
+        source, build, model = (os.environ.get(name) or pytest.skip(f"{name} is not set") for name in LLAMA_CPP)
+        (tmp_path / "llama.cpp/build").mkdir(parents=True)
+        (tmp_path / "llama.cpp/ggml").symlink_to(Path(source, "ggml"))
+        (tmp_path / "llama.cpp/build/bin").symlink_to(build)
+        shutil.copy(model, tmp_path / "model.gguf")
+    (adb := tmp_path / "adb").write_text(f'#!/bin/sh\nexec sh -c "$(echo "$3" | sed "s|/data/local/tmp|{tmp_path}|g")"')
+    adb.chmod(0o700)
+    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run("bash", "-ec", commands, cwd=tmp_path, env=os.environ | {"PATH": path})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -21,5 +68,6 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if heading:
             assert heading in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+                for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
             ]
