@@ -1,4 +1,4 @@
-"""Expand-and-dot with AMX's tile product, for batches of 16 or more. Its knobs are estimates: none has been timed.
+"""Expand-and-dot with AMX's tile product, for batches of 16 or more. Its default knobs are estimates.
 
 for tile of 16 or 32 tokens, block, span:
     expand the span's codes

@@ -261,8 +261,11 @@ def widest(pair):
     return max((case for case in CASES if (case.target, case.schedule) == pair), key=lambda case: case.format.bits)
 
 
+WIDEST = list(map(widest, NATIVE))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", map(widest, NATIVE), ids=str)
+@pytest.mark.parametrize("case", WIDEST, ids=str)
 def test_weights_past_two_gigabytes(case):
     library, inputs = library_of(case), 1 << 14
     distinct = random_weights(case.format, 7 * case.layout.rows, inputs)
@@ -278,7 +281,7 @@ def test_weights_past_two_gigabytes(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", map(widest, NATIVE), ids=str)
+@pytest.mark.parametrize("case", WIDEST, ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1 << 15, 32), (32, 1 << 15)])
 def test_activations_tables_and_outputs_past_two_gigabytes(case, outputs, inputs):
     weights, x = random_weights(case.format, outputs, inputs), gaussian(7, inputs)

@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import tools
 
 pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[1]
@@ -23,6 +24,17 @@ print(len(records.shipped_logs()))
 """
 
 
+def copy_of_checkout(folder):
+    return shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "build", "out", "*.egg-info"))
+
+
+def test_the_quickstart_sets_itself_up(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    printed = tools.run(copy_of_checkout(tmp_path / "copy") / "scripts/quickstart", cwd=tmp_path, env=environment)
+    assert "are right" in printed
+    assert "read limit" in printed
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_does_the_main_job(tmp_path, route):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -38,7 +50,7 @@ def test_an_installed_copy_does_the_main_job(tmp_path, route):
     python, tmac = venv / "bin" / "python", venv / "bin" / "tmac"
     source = f"git+{CHECKOUT.as_uri()}"
     if route == "wheel":  # from a copy, since a build leaves files behind
-        shutil.copytree(CHECKOUT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+        copy_of_checkout(tmp_path / "copy")
         run(python, "-m", "pip", "wheel", "--no-deps", "./copy")
         (source,) = tmp_path.glob("*.whl")
     run(python, "-m", "pip", "install", "--no-deps", source)

@@ -167,6 +167,13 @@ def test_a_build_without_the_hosts_simd_is_refused(monkeypatch: pytest.MonkeyPat
         llama_cpp.require_baseline(TARGETS["avx2"])
 
 
+@pytest.mark.oracle
+@pytest.mark.parametrize(("has_amx", "batch", "advised"), [(1, 16, True), (1, 1, False), (0, 16, False)])
+def test_a_crash_of_amx_batches_names_the_compiler(monkeypatch, has_amx, batch, advised) -> None:
+    monkeypatch.setattr(llama_cpp.library(), "ggml_cpu_has_amx_int8", lambda: has_amx)
+    assert ("GCC 12" in llama_cpp.crash_advice(batch)) == advised
+
+
 class HeapInfo(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_size_t * 10),)
 

@@ -32,7 +32,7 @@ class Schedule(ABC):
     name: str
     targets: ClassVar[Sequence[str]]
     knobs: ClassVar[Mapping[str, Sequence[int]]]
-    estimated: ClassVar[bool] = False  # whether its heuristic comes from a model of the CPU, and was never timed
+    estimated: ClassVar[bool] = False  # whether its heuristic was chosen without timing the alternatives
     lossy: ClassVar[float] = 0  # the NMSE that it may reach, if over the usual bound. It is then used only by name.
 
     pins: Pins = ()

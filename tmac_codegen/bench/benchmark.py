@@ -89,7 +89,8 @@ def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: 
             try:
                 yield worker.call(None, _compare, problem, type_name, field, rounds)
             except Crashed as error:
-                raise TmacError(f"the benchmark of {problem} died ({error})") from None
+                advice = llama_cpp.crash_advice(problem.batch) if "llama.cpp" in field.peers else ""
+                raise TmacError(f"the benchmark of {problem} died ({error}){advice}") from None
 
 
 def versions(against: Sequence[str]) -> dict[str, str]:

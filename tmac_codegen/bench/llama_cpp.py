@@ -160,6 +160,16 @@ def require_baseline(target: Target) -> None:
             raise _no_baseline(f"was built without {extension.upper()}, which {target.name} has, so it is no baseline")
 
 
+def crash_advice(batch: int) -> str:
+    """GCC 12 takes `_tile_loadconfig` to read 8 bytes of its 64, and drops ggml's stores of the tiles' shapes."""
+    if batch == 1 or not library().ggml_cpu_has_amx_int8():
+        return ""
+    return (
+        ". llama.cpp's AMX batches crash if GCC 12 built them: "
+        "build llama-cpp-python again with Clang, or with CXXFLAGS='-fno-tree-dse -fno-dse'"
+    )
+
+
 def _buffer_types(ggml: SimpleNamespace) -> dict[str, int]:
     """Where ggml can keep weights, by what each adds to a contender's name."""
     registry = ggml.ggml_backend_cpu_reg()
