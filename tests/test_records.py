@@ -42,6 +42,9 @@ def test_a_log_from_a_windows_editor_is_read(tmp_path):
         ("<<<<<<< HEAD", "JSON"),
         (line() + line(), "JSON"),
         (line() + ",", "JSON"),
+        (line()[:-1] + ",}", "JSON"),
+        (line().replace(",", "", 1), "JSON"),
+        (line().replace('"', "'"), "JSON"),
     ],
     ids=lambda value: value[-20:],
 )

@@ -115,12 +115,13 @@ def read_log(path: Path) -> Iterator[Record]:
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether it is only the start of a record. A whole one with something after it would be lost in silence."""
+    """Whether it is only the start of a record. A whole one with a slip in or after it would be lost in silence."""
     text = line.decode("utf-8-sig", "replace").strip(" \t\r\n\0")
     try:
         json.JSONDecoder().raw_decode(text)
-    except ValueError:
-        return text[:1] in ("{", "")
+    except json.JSONDecodeError as error:
+        ran_out = error.msg.startswith("Unterminated string") or "}" not in text[error.pos :]
+        return ran_out and text[:1] in ("{", "")
     return False
 
 
