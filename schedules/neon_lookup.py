@@ -58,6 +58,8 @@ class NeonLookup(Schedule):
         format = problem.workload.format
         roomy = format.bits <= 2 and (problem.batch == 1 or not 0 < format.group < 128)
         unroll = 1 if format.super_group else (8 if roomy else 4) // min(problem.batch, 2)
+        if format.bits == 1:
+            unroll = min(unroll, 4)  # with more, the sums spill
         return Knobs(streams=1, tokens=min(problem.batch, 2), prefetch=1024, unroll=unroll, panel=32)
 
     def precompute(self, sch: Expr, layout: Layout) -> None:
