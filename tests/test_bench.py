@@ -45,8 +45,8 @@ class OneStream(Avx2Lookup):
 
 
 def test_a_wrong_bundle_fails_its_check_and_is_not_timed(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda files: None)
-    tmac.export(WORKLOAD, tmp_path, "avx2", schedule=OneStream())
+    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)
+    tmac.export(WORKLOAD, tmp_path, "avx2", schedule=OneStream(), knobs={"streams": 4, "held": 1})
     assert main(["check", str(tmp_path)]) == 1
     assert "WRONG" in capsys.readouterr().out
     with pytest.raises(tmac.TmacError, match="is wrong"):

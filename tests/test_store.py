@@ -86,7 +86,7 @@ class PiecesReversed(Avx2Lookup):
 
 
 def test_weights_in_another_layout_are_repacked(library, quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda files: None)  # only its packer is used
+    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)  # only its packer is used
     other = Library(tmac.export(WORKLOAD, tmp_path, schedule=PiecesReversed())).pack(quantized, BIAS)
     other.save(tmp_path / "layer")
     layer = library.load(tmp_path / "layer")
