@@ -63,7 +63,7 @@ def main(picture: str, *paths: str) -> None:
         axes.bar_label(bars, [f"{height:.1f}" if height else "" for height in heights], fontsize=8)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(shown)), shown, fontsize=8)
-    axes.set(ylabel="speed-up over the faster peer", title=f"{run['cpu']}, one thread, median over shapes")
+    axes.set(ylabel="speed-up over the faster peer", title=f"{run['cpu']}, one thread")
     axes.legend()
     figure.savefig(picture, dpi=110)
 
