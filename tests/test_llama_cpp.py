@@ -82,9 +82,9 @@ def model(tmp_path_factory):
         patch.syspath_prepend(HERE.parent / "examples")
         making = importlib.import_module("random_gguf")
 
-    def write(mix, experts=0):
+    def write(mix, experts=0, tokens=203):
         scratch = tmp_path_factory.mktemp("model")
-        making.write_dense(scratch / "dense.gguf", making.Shape(2, 256, 512, 4, 2, 203, experts))
+        making.write_dense(scratch / "dense.gguf", making.Shape(2, 256, 512, 4, 2, tokens, experts))
         run(folder("LLAMA_CPP_BUILD") / "llama-quantize", scratch / "dense.gguf", scratch / "model.gguf", mix)
         return scratch / "model.gguf"
 
@@ -107,6 +107,14 @@ def test_logits_with_tied_embeddings(native, model, mix):
     plugin = native.plugin(path := model(mix))
     assert_same_logits(native, plugin, path, "mmap", 1)
     assert_same_logits(native, plugin, path, "none", 2)
+
+
+@pytest.mark.oracle
+def test_a_large_tied_embedding_is_held_twice_only_on_request(native, model, monkeypatch):
+    plugin = native.plugin(path := model("Q8_0", tokens=250_000))  # 68 MB
+    assert_same_logits(native, plugin, path, "mmap", 2, share="1.8")
+    monkeypatch.setenv("TMAC_TIED_MB", "100")
+    assert_same_logits(native, plugin, path, "mmap", 2)
 
 
 @pytest.mark.oracle

@@ -22,13 +22,19 @@ struct extra final : ggml::cpu::extra_buffer_type {
     return whole(op->src[0])->buffer && whole(op->src[0])->buffer->buft == &buffer_type;
   }
 
+  // An output matrix that is also the embedding must stay readable by rows, so to pack it is to hold it twice.
+  static bool is_dear_to_copy(const ggml_tensor *w) {
+    const char *megabytes = getenv("TMAC_TIED_MB");
+    return !strcmp(w->name, "token_embd.weight") && (double)ggml_nbytes(w) > 1e6 * (megabytes ? atof(megabytes) : 64);
+  }
+
   // As a model loads, each matrix is offered in an empty buffer, against a batch of 512.
   bool supports_op(ggml_backend_dev_t, const ggml_tensor *op) override {
     if (!is_ours(op) || op->src[1]->type != GGML_TYPE_F32) return false;
     const ggml_tensor *w = whole(op->src[0]);
     if (w->buffer->size) return !w->extra || can_multiply(*(weights *)w->extra, op);
     weights probe;
-    const bool found = probe.find(w);
+    const bool found = !is_dear_to_copy(w) && probe.find(w);
     offered += ggml_nbytes(w), taken += found ? ggml_nbytes(w) : 0;
     if (found) target = tmac_target(&probe.alone);
     return found;
