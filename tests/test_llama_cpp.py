@@ -153,7 +153,7 @@ def test_stacks_views_strides_and_a_tensor_that_cannot_be_packed(native, threads
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("change", [{"commit": "0123456789"}, {"commit": "unknown"}, {"version": "0.9.4"}, {}])
+@pytest.mark.parametrize("change", [{"commit": "0123456789"}, {"commit": "unknown"}, {"version": "1.99.4"}, {}])
 def test_another_version_is_declined(native, model, monkeypatch, tmp_path, change):
     source, path = replace(building.Source.find(native.source), **change), model("Q4_0")
     if not change:  # the same commit, edited so that the private interface differs
