@@ -45,6 +45,8 @@ def test_a_log_from_a_windows_editor_is_read(tmp_path):
         (line()[:-1] + ",}", "JSON"),
         (line().replace(",", "", 1), "JSON"),
         (line().replace('"', "'"), "JSON"),
+        ('{"batch": ' + "9" * 5000 + "}", "JSON"),
+        ('{"knobs": ' + "[" * 100_000, "JSON"),
     ],
     ids=lambda value: value[-20:],
 )

@@ -101,7 +101,7 @@ def read_log(path: Path) -> Iterator[Record]:
         for number, line in enumerate(file, 1):
             try:
                 data = json.loads(line.rstrip(b"\r\n\0").decode("utf-8-sig"))
-            except ValueError:
+            except (ValueError, RecursionError):
                 if _is_torn(line):
                     continue
                 raise TmacError(f"{path}, line {number}, is not a line of UTF-8 JSON: mend or delete it") from None
@@ -122,6 +122,8 @@ def _is_torn(line: bytes) -> bool:
     except json.JSONDecodeError as error:
         ran_out = error.msg.startswith("Unterminated string") or "}" not in text[error.pos :]
         return ran_out and text[:1] in ("{", "")
+    except (ValueError, RecursionError):  # a number or a nesting past Python's limits, which no record has
+        pass
     return False
 
 
