@@ -20,6 +20,12 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+@pytest.fixture
+def unverified(monkeypatch):
+    """Lets a bundle with a wrong kernel be exported."""
+    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)
+
+
 def pytest_addoption(parser):
     parser.addoption("--schedule", metavar="FILE|NAME", help="run the conformance suite on this schedule alone")
 

@@ -44,8 +44,8 @@ class OneStream(Avx2Lookup):
         return super().define_accumulate(layout, knobs.but(streams=1))
 
 
-def test_a_wrong_bundle_fails_its_check_and_is_not_timed(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)
+@pytest.mark.usefixtures("unverified")
+def test_a_wrong_bundle_fails_its_check_and_is_not_timed(capsys, tmp_path):
     tmac.export(WORKLOAD, tmp_path, "avx2", schedule=OneStream(), knobs={"streams": 4, "held": 1})
     assert main(["check", str(tmp_path)]) == 1
     assert "WRONG" in capsys.readouterr().out

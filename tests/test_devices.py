@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from stored.faulty import HEURISTIC, Faulty, Panels
 from stored.making import WORKLOAD, logged, problem, shipped  # noqa: F401
-from tools import require, run
+from tools import adb_script, require, run
 
 import tmac_codegen as tmac
 from tmac_codegen.bundle import checking
@@ -42,13 +42,7 @@ def command(tmp_path, monkeypatch):
 
 @pytest.fixture
 def phone(command, tmp_path):
-    """As adb does, it joins the words after `shell -T` with spaces and hands them to the device's shell."""
-    script = f"""
-        [ "$1 $2 $3 $4" = "-s my phone shell -T" ] || exit 9
-        shift 4
-        exec sh -c "$(echo "$*" | sed 's|/data/local/tmp|{tmp_path}|g')"
-    """
-    command("adb", script)
+    command("adb", adb_script(tmp_path, "-s 'my phone'"))
     return "adb:my phone"
 
 

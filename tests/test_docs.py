@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from stored.making import shipped, write_gguf  # noqa: F401
-from tools import run
+from tools import adb_script, path_from, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,12 +50,12 @@ def test_a_page_runs(commands, tmp_path):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     write_gguf(tmp_path / "model.gguf")
     if re.search(r" llama\.cpp\b(?!,)", commands):
-        source, build, model = (os.environ.get(name) or pytest.skip(f"{name} is not set") for name in LLAMA_CPP)
+        source, build, model = map(path_from, LLAMA_CPP)
         (tmp_path / "llama.cpp/build").mkdir(parents=True)
-        (tmp_path / "llama.cpp/ggml").symlink_to(Path(source, "ggml"))
+        (tmp_path / "llama.cpp/ggml").symlink_to(source / "ggml")
         (tmp_path / "llama.cpp/build/bin").symlink_to(build)
         shutil.copy(model, tmp_path / "model.gguf")
-    (adb := tmp_path / "adb").write_text(f'#!/bin/sh\nexec sh -c "$(echo "$3" | sed "s|/data/local/tmp|{tmp_path}|g")"')
+    (adb := tmp_path / "adb").write_text(f"#!/bin/sh{adb_script(tmp_path)}")
     adb.chmod(0o700)
     path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     run("bash", "-ec", commands, cwd=tmp_path, env=os.environ | {"PATH": path})

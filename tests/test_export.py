@@ -220,13 +220,13 @@ def test_knobs_from_an_edited_schedule_are_borrowed_and_say_so(tmp_path):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_each_batch_thread_count_and_shape_reaches_its_own_kernel(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("unverified")
+def test_each_batch_thread_count_and_shape_reaches_its_own_kernel(tmp_path):
     """One kernel is made wrong, so the answers show which calls reach it."""
     plain = winner(batch=2)
     marked = replace(winner(batch=3, threads=2), knobs=plain.knobs.but(streams=4))
     right = plain.knobs.but(streams=1)
     log(marked, *(winner(w, b, t, knobs=right) for w, b, t in [(WORKLOAD, 2, 2), (WORKLOAD, 2, 1), (OTHER, 2, 2)]))
-    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)
     library = Library(tmac.export([WORKLOAD, OTHER], tmp_path, schedule=WrongForPrompts()))
     reached = set()
     for size, batch, threads in [(s, b, t) for s in (256, 512) for b in (1, 2, 3, 4) for t in (1, 2)]:

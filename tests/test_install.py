@@ -6,7 +6,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import tools
 
 pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[1]
@@ -28,23 +27,28 @@ def copy_of_checkout(folder):
     return shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "build", "out", "*.egg-info"))
 
 
-def test_the_quickstart_sets_itself_up(tmp_path):
+@pytest.fixture
+def run(tmp_path):
+    """With a home of its own. Unlike `tools.run`, it never skips a program that is missing."""
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    printed = tools.run(copy_of_checkout(tmp_path / "copy") / "scripts/quickstart", cwd=tmp_path, env=environment)
+    environment["TMAC_HOME"] = str(tmp_path / "home")
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_the_quickstart_sets_itself_up(tmp_path, run):
+    printed = run(copy_of_checkout(tmp_path / "copy") / "scripts/quickstart")
     assert "are right" in printed
     assert "read limit" in printed
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_does_the_main_job(tmp_path, route):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-
-    def run(*command, cwd=tmp_path):
-        variables = environment | {"TMAC_HOME": str(tmp_path / "home")}
-        done = subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
+def test_an_installed_copy_does_the_main_job(tmp_path, run, route):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
     python, tmac = venv / "bin" / "python", venv / "bin" / "tmac"

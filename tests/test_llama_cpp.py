@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import gguf
 import numpy as np
 import pytest
 from stored.making import python
-from tools import run
+from tools import path_from, run
 
 import tmac_codegen as tmac
 from tmac_codegen.ggml import building
@@ -34,15 +35,11 @@ def test_a_source_with_another_interface(tmp_path):
         tmac.export("Q4_0:64x256", tmp_path / "out", ggml=tmp_path)
 
 
-def folder(variable):
-    return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
-
-
 class Llama:
     """tests/c/llama.cpp, linked with one build."""
 
     def __init__(self, scratch, build, compiler="g++", emulator=(), target="host"):
-        self.source, self.target, self.scratch = folder("LLAMA_CPP_SOURCE"), target, scratch
+        self.source, self.target, self.scratch = path_from("LLAMA_CPP_SOURCE"), target, scratch
         self.command = [*emulator, scratch / "llama"]
         flags = [f"-I{self.source / part}" for part in ("include", "ggml/include")] + [
             f"-L{build}",
@@ -67,13 +64,15 @@ class Llama:
         environment = os.environ | ({"GGML_BACKEND_PATH": str(plugin)} if plugin else {})
         done = subprocess.run([*self.command, *map(str, arguments)], capture_output=True, env=environment)
         assert done.returncode == 0, done.stderr[-2000:]
-        said = [line for line in done.stderr.decode(errors="replace").splitlines() if line.startswith("tmac:")]
+        said = re.findall(
+            r"^(?:tmac:|load_backend: failed to load).*", done.stderr.decode(errors="replace"), re.MULTILINE
+        )
         return np.frombuffer(done.stdout, np.float32), said
 
 
 @pytest.fixture(scope="module")
 def native(tmp_path_factory):
-    return Llama(tmp_path_factory.mktemp("native"), folder("LLAMA_CPP_BUILD"))
+    return Llama(tmp_path_factory.mktemp("native"), path_from("LLAMA_CPP_BUILD"))
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +84,7 @@ def model(tmp_path_factory):
     def write(mix, experts=0, tokens=203):
         scratch = tmp_path_factory.mktemp("model")
         making.write_dense(scratch / "dense.gguf", making.Shape(2, 256, 512, 4, 2, tokens, experts))
-        run(folder("LLAMA_CPP_BUILD") / "llama-quantize", scratch / "dense.gguf", scratch / "model.gguf", mix)
+        run(path_from("LLAMA_CPP_BUILD") / "llama-quantize", scratch / "dense.gguf", scratch / "model.gguf", mix)
         return scratch / "model.gguf"
 
     return write
@@ -170,8 +169,17 @@ def test_another_version_is_declined(native, model, monkeypatch, tmp_path, chang
 
 
 @pytest.mark.oracle
+def test_another_major_version_does_not_load(native, model, monkeypatch):
+    source, path = replace(building.Source.find(native.source), version="0.9.4"), model("Q4_0")
+    monkeypatch.setattr(building.Source, "find", lambda path: source)
+    ours, (said,) = native(native.plugin(path), "logits", path, "mmap", 1)
+    assert re.match(r"load_backend: failed to load .*libggml-tmac\.so", said)
+    np.testing.assert_array_equal(ours, native(None, "logits", path, "mmap", 1)[0])
+
+
+@pytest.mark.oracle
 def test_a_program_that_keeps_llama_cpp_to_itself_loads_it_with_one_call(native):
-    library, plugin = folder("LLAMA_CPP_BUILD") / "libllama.so", native.plugin("Q4_0:64x256")
+    library, plugin = path_from("LLAMA_CPP_BUILD") / "libllama.so", native.plugin("Q4_0:64x256")
     code = "import ctypes, sys; print(bool(ctypes.CDLL(sys.argv[1]).ggml_backend_load(sys.argv[2].encode())))"
     assert python(code, library, plugin) == "True"
 
@@ -180,6 +188,6 @@ def test_a_program_that_keeps_llama_cpp_to_itself_loads_it_with_one_call(native)
 @pytest.mark.parametrize("cpu", ["cortex-a53", "max,sve=off"])
 def test_arm(model, tmp_path, cpu):
     emulator = "qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu"
-    arm = Llama(tmp_path, folder("LLAMA_CPP_ARM_BUILD"), "aarch64-linux-gnu-g++", emulator, "snapdragon-8-gen-3")
+    arm = Llama(tmp_path, path_from("LLAMA_CPP_ARM_BUILD"), "aarch64-linux-gnu-g++", emulator, "snapdragon-8-gen-3")
     for path in map(model, ("Q2_K", "Q4_K_M")):
         assert_same_logits(arm, arm.plugin(path), path, "mmap", 2)

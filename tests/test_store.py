@@ -85,8 +85,8 @@ class PiecesReversed(Avx2Lookup):
         return replace(layout, pieces=layout.pieces[::-1])
 
 
-def test_weights_in_another_layout_are_repacked(library, quantized, tmp_path, monkeypatch):
-    monkeypatch.setattr("tmac_codegen.bundle.exporting.verify", lambda *_: None)  # only its packer is used
+@pytest.mark.usefixtures("unverified")  # only the other bundle's packer is used
+def test_weights_in_another_layout_are_repacked(library, quantized, tmp_path):
     other = Library(tmac.export(WORKLOAD, tmp_path, schedule=PiecesReversed())).pack(quantized, BIAS)
     other.save(tmp_path / "layer")
     layer = library.load(tmp_path / "layer")

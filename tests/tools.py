@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,18 @@ def run(*command, **options):
     done = attempt(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def path_from(variable):
+    return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
+
+
+def adb_script(scratch, options=""):
+    """As adb does, it joins the words after `shell -T` with spaces and hands them to the device's shell."""
+    return f"""
+        for word in {options} shell -T; do [ "$1" = "$word" ] || exit 9; shift; done
+        exec sh -c "$(echo "$*" | sed 's|/data/local/tmp|{scratch}|g')"
+    """
 
 
 def needs_qemu(target):
