@@ -51,7 +51,12 @@ class Avx2Lookup(LookupSchedule):
 
 class Avx2Dot(DotSchedule):
     name, machine, targets = "avx2-dot", AVX2, ("avx2",)
-    knobs: ClassVar = {**DotSchedule.knobs, **_WIDE, "tokens": (1, 2, 3, 4, 8, 12, 16, 32, 64), "held": (1, 2, 3, 4)}
+    knobs: ClassVar = {
+        **DotSchedule.knobs,
+        **_WIDE,
+        "tokens": (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64),
+        "held": (1, 2, 3, 4, 5, 6),
+    }
 
     def preference(self, format: Format, batch: int) -> int:
         return 50 if format.bits >= 4 else 10
