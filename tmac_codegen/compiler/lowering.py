@@ -24,8 +24,6 @@ _LLVM_FLAGS = [
     "-max-store-memset:uint=4096",
     "-max-store-memcpy:uint=4096",
 ]
-# For kernels that load a table's entries one by one. LLVM would gather them into vectors, or load all indices first.
-_INDIRECT_FLAGS = ["-slp-threshold:int=100000", "-misched-limit:uint=8"]
 
 
 class Module(Protocol):
@@ -46,8 +44,16 @@ def _triple(target: Target) -> str:
     return target.triple.replace("-linux", "-unknown-linux")  # or LLVM misses Android, and uses its reserved register
 
 
-def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target) -> Module:
-    llvm = llvm_target(target, _INDIRECT_FLAGS * has_indirect_loads(function))
+def _indirect_flags(tokens: int) -> list[str]:
+    """For kernels that load a table's entries one by one. LLVM would gather them, or load all indices first.
+
+    Its scheduler is therefore shown few instructions at a time. A batch's products spill unless it sees a few more.
+    """
+    return ["-slp-threshold:int=100000", f"-misched-limit:uint={8 if tokens == 1 else 16}"]
+
+
+def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target, tokens: int = 1) -> Module:
+    llvm = llvm_target(target, _indirect_flags(tokens) if has_indirect_loads(function) else [])
     # TVM's passes aren't told the CPU. Where vectors may have any length, they would undo the schedule's fixed ones.
     plain = tvm.target.Target({"kind": "llvm", "mtriple": _triple(target)})
     llvm, blocks, loops = llvm.with_host(llvm), s_tir.transform, tirx.transform

@@ -102,7 +102,8 @@ class Kernel:
     def module(self, prefix: str) -> Module:
         definition, function, _ = _prepared(self)
         with self.blaming_the_schedule():
-            return lower(definition, function, self.symbol(prefix), self.target)
+            tokens = self.knobs["tokens"] if self.knobs else 1
+            return lower(definition, function, self.symbol(prefix), self.target, tokens)
 
     @property
     def constants(self) -> bytes:
