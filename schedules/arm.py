@@ -1,5 +1,7 @@
 """The three schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
+from dataclasses import replace
+
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON
 from tmac_codegen.runtime.formats import Format
@@ -41,9 +43,15 @@ class NeonDot(DotSchedule):
         return 60 if _repays_expanding(format, batch) else 20
 
 
+class _NarrowMatrixDot(NeonDot):
+    """For what the matrix product leaves over. It reads the same workspace, so it expands to the same bytes."""
+
+    machine = replace(I8MM, matrix=None)
+
+
 class NeonMatrixDot(MatrixSchedule):
     name, machine, targets, estimated = "neon-matrix-dot", I8MM, with_feature("i8mm"), True
-    narrow = NeonDot()
+    narrow = _NarrowMatrixDot()
 
     def preference(self, format: Format, batch: int) -> int:
         return super().preference(format, batch) if _repays_expanding(format, batch) else 0

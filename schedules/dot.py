@@ -169,19 +169,20 @@ class DotSchedule(Schedule):
 
     @contextmanager
     def scaling_by_tokens(
-        self, sch: Scheduler, layout: Layout, held: int, unrolled: int, shared: bool
+        self, sch: Scheduler, layout: Layout, held: int, unrolled: int, shared: bool, abreast: int = 1
     ) -> Iterator[Nest]:
         """Places the products of one group and `held` tokens beside their scaling, with so many quads unrolled."""
         machine = self.machine
         if sch.has("product"):
             sch.compute_inline("product")
-        with sum_spans_in_registers(sch, machine.lanes("float32")) as (span, stream, token):
+        with sum_spans_in_registers(sch, machine.lanes("float32"), abreast) as (span, stream, token):
             turn, token = sch.split(token, [None, held])
             sch.reorder(turn, stream, token)
             unroll(sch, stream)
             once = span if shared else None
-            if sch.has("shifted"):
-                weighing.weigh_totals(sch, "shifted", token, machine, once)
+            if sch.has("shifted"):  # two tokens' sums leave room to share each load of the sub-offsets
+                in_pairs = machine.matrix and machine.matrix.abreast == held > 1
+                weighing.weigh_totals(sch, "shifted", turn if in_pairs else token, machine, once)
             if sums_in_span(layout) == 1:
                 sch.place("dot", turn)
                 yield Nest(span, None)

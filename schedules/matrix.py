@@ -27,6 +27,8 @@ from tmac_codegen.schedule import PANEL_INPUTS, Schedule
 from .dot import DotSchedule
 from .expanding import SLAB_QUADS, expand, expand_span, goes_by_slabs, unpack_slabs
 
+SHORT_SPAN = 64  # inputs. Up to this, sums are scaled as the instruction leaves them, without parting their tokens.
+
 
 class MatrixSchedule(DotSchedule):
     narrow: DotSchedule  # for what is too small
@@ -72,7 +74,8 @@ class MatrixSchedule(DotSchedule):
         machine, held = self.machine, min(knobs["tokens"], self.matrix.most_tokens)
         quads, weave = layout.span // sums_in_span(layout) // 4, self.matrix.weave
         woven = _woven(sch, weave) if weave else ""
-        with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True) as (span, _):
+        abreast = self.matrix.abreast if layout.groups == 1 and layout.span <= SHORT_SPAN else 1
+        with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True, abreast=abreast) as (span, _):
             reads = self._weave(sch, layout, woven, span) if woven else expand_span(sch, layout, machine, span)
             instruction = self.matrix.instruction(knobs["streams"], held, quads)
             dot = sch.tile("dot", instruction)

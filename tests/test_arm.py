@@ -125,6 +125,28 @@ def test_no_decoding_kernel_spills(name):
     assert Kernel(rivals.target, schedule, rivals.layout, schedule.heuristic(one)).estimate().spills == 0
 
 
+def prompts_inner_loop(name):
+    require(estimating.PROGRAM)
+    prompt = problem(f"{name}:64x256", 256)
+    rivals = registry.lineup(TARGETS["snapdragon-8-gen-3"], prompt.workload.format)
+    schedule = rivals.favourite(256)
+    return "\n".join(
+        trace(Kernel(rivals.target, schedule, rivals.layout, schedule.heuristic(prompt)).module("t")).busiest
+    )
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_0", "IQ2_XXS"])
+def test_no_prompt_spills_among_its_products(name):
+    loop = prompts_inner_loop(name)
+    assert "smmla" in loop
+    assert not re.search(r"\bst\w+\s+q.*\[(sp|x29)", loop)
+
+
+def test_a_short_groups_sums_are_scaled_without_being_parted():
+    """Only the activations are zipped: two tokens' 32 inputs."""
+    assert len(re.findall(r"\bzip[12]\b", prompts_inner_loop("Q4_0"))) == 4
+
+
 @pytest.mark.parametrize(
     ("name", "batch", "mnemonic", "products"),
     [("Q4_0", 1, "sdot", 16), ("IQ2_XS", 1, "sdot", 16), ("Q2_K", 32, "smmla", 32)],

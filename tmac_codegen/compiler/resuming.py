@@ -15,6 +15,8 @@ from ..definitions.definition import Definition, View
 from ..definitions.types import Expr
 from .rewriting import substitute
 
+EARLIER = "earlier"  # the argument that holds y so far
+
 
 def resumable(definition: Definition) -> Definition:
     """For what `Operands.sum_over_spans` gives. `records` then counts those of one call, out of `all_records`."""
@@ -22,7 +24,7 @@ def resumable(definition: Definition) -> Definition:
     sizes = {each.name: each for each in scalars}
     *inputs, output = definition.views
     y: Any = output.tensor
-    earlier = te.placeholder(y.shape, y.dtype, "earlier")
+    earlier = te.placeholder(y.shape, y.dtype, EARLIER)
 
     def resumed(*index: Expr) -> Expr:
         summed = te.comm_reducer(lambda a, b: a + b, lambda _: tirx.Select(sizes["first"] > 0, earlier[*index], 0.0))

@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from ..definitions.types import Expr, Index, PrimFunc
 from ..machines.instruction import Instruction
 from ..runtime.errors import TmacError
+from .resuming import EARLIER
 from .rewriting import find_all
 from .sampling import Decisions
 
@@ -168,6 +169,13 @@ class Scheduler:
         copy = self._sch.cache_read(reader, place, "global")
         self._axes[self._name(copy)] = self._axis_names(stage)[: len(source.shape)]
         return self._name(copy)
+
+    def copy_arguments(self, reader: Stage) -> list[Block]:
+        """New stages, which copy what one stage reads of the weights and the workspace."""
+        arguments = [each for each in self._sch.mod["main"].params if each.name != EARLIER]
+        sources = [read.source for read in self._block(reader).reads]
+        places = [place for place, source in enumerate(sources) if any(map(source.same_as, arguments))]
+        return [self._sch.cache_read(reader, place, "global") for place in places]
 
     def rearrange(self, stage: Stage, order: Callable[..., dict[str, Index]]) -> None:
         """Stores and computes a stage in another order. `order` turns its last axes into new ones, by name."""

@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tvm import tirx
+
 from ..definitions.planes import SLAB
+from ..definitions.types import Expr
 from ..machines import portable
 from ..machines.instruction import Instruction
 from .scheduling import Loop, Scheduler, Stage
@@ -73,10 +76,11 @@ def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str) -> No
 
 
 @contextmanager
-def sum_spans_in_registers(sch: Scheduler, lanes: int) -> Iterator[tuple[Loop, Loop, Loop]]:
+def sum_spans_in_registers(sch: Scheduler, lanes: int, abreast: int = 1) -> Iterator[tuple[Loop, Loop, Loop]]:
     """Orders an accumulate as tile, block, record, span, stream, token, and stores each block's y once.
 
     It yields the last three loops, to place the other stages under, and then vectorizes the scaling.
+    Each vector holds neighbouring rows of `abreast` tokens.
     """
     stage = sch.get_sblock("y")
     store = sch.cache_write(stage, 0, "global")
@@ -85,8 +89,30 @@ def sum_spans_in_registers(sch: Scheduler, lanes: int) -> Iterator[tuple[Loop, L
     sch.reverse_compute_at(store, y.block, preserve_unit_loops=True)
     vectorize(sch, store, lanes)
     yield y.span, y.stream, y.token
-    vectorize(sch, stage, lanes, depth=2)
+    if abreast == 1:
+        vectorize(sch, stage, lanes, depth=2)
+    else:
+        _vectorize_abreast(sch, stage, abreast, lanes // abreast)
     sch.decompose_reduction(stage, y.record)  # only after vectorize, which refuses a decomposed reduction
+
+
+def _vectorize_abreast(sch: Scheduler, stage: Stage, tokens: int, rows: int) -> None:
+    """Keeps y in vectors of so many tokens by so many rows, as a matrix product leaves its sums."""
+
+    def order(tile: Expr, token: Expr, stream: Expr, block: Expr, row: Expr) -> list[Expr]:
+        return [tile, block, token // tokens, stream, row // rows, token % tokens, row % rows]
+
+    sch.transform_layout(stage, ("write", 0), tirx.IndexMap.from_func(order, index_dtype="int64"))
+    *_, token, row = sch.get_loops(stage)
+    sets, token = sch.split(token, [None, tokens])
+    vectors, row = sch.split(row, [None, rows])
+    sch.reorder(vectors, token, row)
+    # A vector repeats each token's unit and each row's scale. TVM would work out every lane's address at run time.
+    # From a small copy, the addresses are constants, and LLVM turns the loads into shuffles.
+    for copy in sch.copy_arguments(stage):
+        sch.place(copy, sets)
+        unroll(sch, *sch.get_loops(copy)[sch.depth(copy, sets) + 1 :])
+    vectorize(sch, stage, tokens * rows, depth=4)
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -32,10 +32,13 @@ class Arithmetic:
     signed: bool = False  # whether it reads the expanded codes as signed bytes
     any_start: bool = False  # whether a sum starts from any number as cheaply as from zero
     products: int = 2  # the neighbouring products of a quad that share a 16-bit sum: 1 or 2
+    centred: bool = False  # whether signed bytes have a fixed zero point taken off, which only a batch repays
 
     def bias(self, layout: Layout) -> int:
-        """What is added to each value, so that it fits a byte."""
+        """What is added to each value, so that it fits a byte or, if `centred`, so that its sums need no base."""
         lowest, highest = value_range(layout)
+        if self.centred and sums_in_span(layout) > 1 and layout.format.fixed_zero:
+            return -int(layout.format.fixed_zero)
         return min(0, 127 - highest) if self.signed else -lowest
 
     def sums_as_floats(self, layout: Layout) -> bool:

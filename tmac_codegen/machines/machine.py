@@ -61,6 +61,7 @@ class Matrix:
     fewest_tokens: int  # that repay expanding the codes beforehand
     most_tokens: int  # whose sums it holds together
     weave: Instruction | None = None  # puts several quads of a row side by side, if it wants them so
+    abreast: int = 1  # tokens that share each vector of its sums
 
 
 @dataclass(frozen=True)

@@ -203,4 +203,8 @@ NEON = Machine(
     ),
 )
 DOTPROD = replace(NEON, dot=replace(NEON.dot, instruction=multiply_step(sdot)))
-I8MM = replace(DOTPROD, matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE))
+I8MM = replace(
+    DOTPROD,
+    dot=replace(DOTPROD.dot, arithmetic=replace(DOTPROD.dot.arithmetic, centred=True)),
+    matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2),
+)
