@@ -108,6 +108,14 @@ def test_a_winner_is_current_for_every_system(tmp_path):
     assert (windows.source == linux.source, windows.key == linux.key) == (True, False)
 
 
+def test_a_winner_is_current_whatever_its_kernel_is_called(tmp_path, monkeypatch):
+    found, key, sources = kernel(write(tmp_path)), Kernel.key.fget, set()
+    for digit in "09f":
+        monkeypatch.setattr(Kernel, "key", property(lambda each, digit=digit: key(each)[:11] + digit + key(each)))
+        sources.add(found.source)
+    assert len(sources) == 1
+
+
 def test_every_shipped_winner_still_applies(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(Kernel, "source", "")  # compiling them all would take a minute

@@ -74,7 +74,8 @@ class Kernel:
         return functools.partial(method, **{name: v for name, v in self.precompute_knobs.items() if name in names})
 
     def symbol(self, prefix: str) -> str:
-        return f"{prefix}_{'accumulate' if self.knobs else 'precompute'}_{self.key[:12]}"
+        """An object file sorts its names by their ends. So the key isn't last, or it would change `source`."""
+        return f"{prefix}_{'accumulate' if self.knobs else 'precompute'}_{self.key[:12]}_kernel"
 
     def definition(self) -> Definition:
         if self.knobs is None:
