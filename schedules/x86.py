@@ -62,15 +62,22 @@ class Avx2Dot(DotSchedule):
         return 50 if format.bits >= 4 else 10
 
     def heuristic(self, problem: Problem) -> Knobs:
-        format = problem.workload.format
+        format, batch = problem.workload.format, problem.batch
         if format.grid:
-            return _for_a_grid_without_long_tables(problem.batch)
-        if problem.batch == 1:
+            return _for_a_grid_without_long_tables(batch)
+        if batch == 1:
             return Knobs(streams=4, tokens=1, held=1, prefetch=2048, unroll=2, panel=32)
-        if problem.batch < 4:
+        if batch < 4:
             return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
-        held = 2 if format.super_group and not format.offsets and problem.batch >= 16 else 4
-        tokens = 32 if problem.batch >= 32 else 16 if problem.batch >= 16 else 4
+        widest = 32 if batch >= 32 else 16 if batch >= 16 else 8
+        # Large bytes widen their sums so often that holding more than two tokens gains nothing.
+        has_large_bytes = format.bits >= 6 or format.codebook
+        if batch >= 8 and (has_large_bytes or (format.bits == 5 and batch < 16)):
+            tokens, held = widest, 2
+        elif batch >= 16:
+            tokens, held = widest, 4
+        else:
+            tokens = held = batch if batch in (5, 6) else 4
         return Knobs(streams=1, tokens=tokens, held=held, prefetch=4096, unroll=2, panel=8)
 
 
