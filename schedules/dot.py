@@ -103,6 +103,9 @@ class DotSchedule(Schedule):
         together = 1 if self.machine.dot.widen else streams  # with narrow sums, the streams take turns
         return self.machine.can_hold(together * held * ROWS, 32) and super().allows(problem, knobs)
 
+    def is_elastic(self, knobs: Knobs) -> bool:
+        return knobs["tokens"] > knobs["held"] == 2
+
     def heuristic(self, problem: Problem) -> Knobs:
         format, tokens = problem.workload.format, max(count for count in self.knobs["tokens"] if count <= problem.batch)
         held = min(tokens, 2 if tokens <= 4 or format.super_group else 4)

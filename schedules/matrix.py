@@ -58,6 +58,9 @@ class MatrixSchedule(DotSchedule):
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
         return Schedule.allows(self, problem, knobs)
 
+    def is_elastic(self, knobs: Knobs) -> bool:
+        return knobs["tokens"] >= self.matrix.fewest_tokens and self.matrix.most_tokens == 2
+
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch < self.matrix.fewest_tokens:
             return self.narrow.heuristic(problem)

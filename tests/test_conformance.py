@@ -27,6 +27,8 @@ from tools import needs_qemu
 
 from tmac_codegen import Format, export, quantize
 from tmac_codegen.knobs import Problem
+from tmac_codegen.library.linking import link
+from tmac_codegen.planning.contents import Choice, Entry, Plan
 from tmac_codegen.runtime import Library
 from tmac_codegen.runtime.abi import HEADER_BYTES, aligned_bytes
 from tmac_codegen.runtime.packed import Packed, header
@@ -259,6 +261,34 @@ def test_blocking_over_inputs_changes_no_bit(case):
     )
     assert error_against_terms(whole, weights, x) <= GENERAL_BOUND
     np.testing.assert_array_equal(blocked, whole)
+
+
+def elastic_knobs(case):
+    """Those of a prompt, if they make an elastic kernel."""
+    knobs = case.schedule.untuned(Problem(Workload(case.format, 150, 700), 32))
+    return knobs if case.schedule.is_elastic(knobs) else None
+
+
+ELASTIC = one_of_each_kind([case for case in EVERY_CASE if elastic_knobs(case)])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[pytest.mark.slow] * bool(place % 5 and not NAMED))
+        for place, case in enumerate(ELASTIC)
+    ],
+    ids=str,
+)
+def test_an_elastic_kernel_gives_each_batch_the_bits_of_a_whole_tile(case):
+    knobs, weights, x = elastic_knobs(case), random_weights(case.format, 128, 700), gaussian(32, 700)
+    choices = [Choice(1, case.schedule, knobs, "", elastic=True), Choice(32, case.schedule, knobs, "")]
+    files = link([Entry(case.target, case.layout, [Plan(128, 700, 1, choices)])], "tmac", static=False)
+    layer = loaded(case.target, files).pack(weights)
+    whole = layer(x)
+    assert error_against_terms(whole, weights, x) <= GENERAL_BOUND
+    for batch in (1, 2, 9, 16, 31):
+        np.testing.assert_array_equal(layer(x[:batch]), whole[:batch])
 
 
 @pytest.mark.parametrize(

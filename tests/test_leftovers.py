@@ -1,15 +1,19 @@
 """How batches are cut into tiles."""
 
 import itertools
+import json
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 import pytest
 from stored.making import problem, weights, winner
+from tools import require
 
-from tmac_codegen.compiler import toolchain
+from tmac_codegen.compiler import toolchain, tracing
 from tmac_codegen.devices.harness import harness
 from tmac_codegen.devices.ring import Ring
+from tmac_codegen.knobs import Problem
 from tmac_codegen.library.linking import link
 from tmac_codegen.planning import choosing, leftovers
 from tmac_codegen.planning.kernels import Kernel
@@ -17,10 +21,12 @@ from tmac_codegen.planning.leftovers import Tile
 from tmac_codegen.planning.registry import Wanted, lineup
 from tmac_codegen.runtime import Library
 from tmac_codegen.targets import TARGETS
+from tmac_codegen.tuner.building import Candidate, build
 from tmac_codegen.workloads.reference import nmse, product
 from tmac_schedules.x86 import Avx2Lookup
 
 AVX2, WORKLOAD = TARGETS["avx2"], problem().workload
+GRID = problem("IQ2_XS:64x256").workload
 needs_avx2 = pytest.mark.skipif(not AVX2.runs_here, reason="it runs AVX2 kernels")
 
 
@@ -67,6 +73,45 @@ def test_the_driver_leaves_no_token_alone(monkeypatch):
 
     assert [stretches(batch) for batch in (3, 5, 8, 17, 257)] == [{0: 3}, {0: 5}, {0: 4}, {0: 4, 12: 5}, {0: 4, 252: 5}]
     assert all(1 not in stretches(batch).values() for batch in range(2, 40))
+
+
+def grid_plan(known=(), pins=()):
+    return choosing.choices(GRID, 1, lineup(AVX2, GRID.format, Wanted(pins=pins)), known)
+
+
+def tuned_choice(batch, knobs):
+    layout = lineup(AVX2, GRID.format).layout.name
+    tuned = winner(problem=Problem(GRID, batch, 1), schedule="avx2-dot", layout=layout, knobs=knobs)
+    choice = [choice for choice in grid_plan([choosing.Winner(tuned, False)]) if choice.batch <= batch][-1]
+    return choice.knobs, choice.elastic
+
+
+def test_one_elastic_kernel_takes_a_grids_small_batches():
+    found = [(choice.batch, choice.knobs["tokens"], choice.elastic) for choice in grid_plan()]
+    assert found == [(1, 1, False), (2, 2, False), (3, 3, False), (4, 64, True), (64, 32, False)]
+
+
+def test_an_elastic_kernel_keeps_to_pins_and_leaves_a_tuned_tile_alone():
+    pinned = grid_plan(pins=(("tokens", (1, 2, 4, 8)),))
+    assert [(choice.batch, choice.knobs["tokens"]) for choice in pinned if choice.elastic] == [(4, 8)]
+    knobs = grid_plan()[-1].knobs.but(tokens=12)
+    assert tuned_choice(12, knobs) == (knobs, False)
+
+
+@needs_avx2
+def test_the_tuner_times_the_elastic_kernel_that_a_plan_would_take():
+    rivals, knobs = lineup(AVX2, GRID.format), grid_plan()[-1].knobs.but(tokens=4, prefetch=256)
+    files = build(rivals, Problem(GRID, 41, 1), Candidate(rivals.favourite(41), knobs))
+    timed = json.loads(files["kernels.json"])["entries"][0]["kernels"][-1]
+    assert (timed["knobs"], timed["elastic"]) == tuned_choice(41, knobs) == (knobs.but(tokens=64), True)
+
+
+def test_an_elastic_kernel_runs_only_the_turns_that_hold_tokens():
+    require(tracing.PROGRAM)
+    choice = next(choice for choice in grid_plan() if choice.elastic)
+    whole = Kernel(AVX2, choice.schedule, lineup(AVX2, GRID.format).layout, choice.knobs)
+    fixed_turns = [tracing._turns(replace(whole, elastic=elastic).module("t")) for elastic in (False, True)]
+    assert [32 in turns for turns in fixed_turns] == [True, False]
 
 
 def test_a_tile_that_does_not_build_is_left_out():

@@ -145,6 +145,10 @@ class Schedule(ABC):
         fits = knobs["tokens"] <= problem.batch and knobs["streams"] <= knobs["panel"]
         return fits and (problem.batch >= PROMPT or not knobs.get("panel_inputs"))
 
+    def is_elastic(self, knobs: Knobs) -> bool:
+        """Whether the kernel loops over its tile two tokens at a time, so that it could as well stop at any batch."""
+        return False
+
     def plainest(self) -> Knobs:
         """Knobs for one stream and one token. Threads' smallest tasks go to that kernel, so it prefetches if it can."""
         first = {name: values[0] for name, values in self.knobs.items()}

@@ -56,9 +56,18 @@ KERNEL(single, 4, 1, small, 1, 1, plain_small)
 KERNEL(triple, 3, 3, large, -1, 40, plain_large)
 KERNEL(wide, 2, 8, small, 1, 1, plain_small)
 
+static void run_elastic(const void *w, const void *t, float *y, const void *constants, int64_t blocks, int64_t records,
+                        int64_t tokens, int64_t lines, int64_t stride, float zero, int64_t first, int64_t all_records) {
+  EXPECT(tokens <= 18);
+  multiply(w, t, y, blocks * 2, tokens, lines, stride, first, records, -1, 40);
+}
+static const kernel elastic = {.run = run_elastic, .streams = 2, .tokens = 18, .elastic = 1, .tables = &large, .plainest = &plain_large};
+
 static const choice choices[] = {{.batch = 1, .panel = 16, .kernel = &single}, {.batch = 3, .panel = 9, .kernel = &triple},
-                                 {.batch = 8, .panel = 4, .panel_inputs = SPAN, .kernel = &wide}};
-static const plan only_plan = {.outputs = 1, .inputs = 1, .threads = 1, .choice_count = 3, .choices = choices};
+                                 {.batch = 8, .panel = 4, .panel_inputs = SPAN, .kernel = &wide},
+                                 {.batch = 13, .panel = 6, .kernel = &elastic},
+                                 {.batch = 40, .panel = 4, .panel_inputs = SPAN, .kernel = &wide}};
+static const plan only_plan = {.outputs = 1, .inputs = 1, .threads = 1, .choice_count = 5, .choices = choices};
 static const layout only_layout = {.rows = ROWS, .inputs = SPAN, .span = SPAN, .spans = 1, .record_bytes = RECORD_BYTES};
 static const char *const names[] = {"sums", NULL};
 const entry tmac_entries[] = {{.names = names, .layout = &only_layout, .plan_count = 1, .plans = &only_plan}};

@@ -15,6 +15,7 @@ from .overlapping import with_overlaps
 from .prefetching import with_prefetches
 from .rewriting import substitute
 from .stack import with_aligned_stack
+from .stopping_early import stopping_early
 
 _LLVM_OPTIONS = {"fast-math-contract": True}  # fused multiply-adds, and no other liberty with floats
 _LLVM_FLAGS = [
@@ -52,7 +53,9 @@ def _indirect_flags(tokens: int) -> list[str]:
     return ["-slp-threshold:int=100000", f"-misched-limit:uint={8 if tokens == 1 else 16}"]
 
 
-def lower(definition: Definition, function: PrimFunc, symbol: str, target: Target, tokens: int = 1) -> Module:
+def lower(
+    definition: Definition, function: PrimFunc, symbol: str, target: Target, tokens: int = 1, elastic: bool = False
+) -> Module:
     llvm = llvm_target(target, _indirect_flags(tokens) if has_indirect_loads(function) else [])
     # TVM's passes aren't told the CPU. Where vectors may have any length, they would undo the schedule's fixed ones.
     plain = tvm.target.Target({"kind": "llvm", "mtriple": _triple(target)})
@@ -71,6 +74,8 @@ def lower(definition: Definition, function: PrimFunc, symbol: str, target: Targe
         blocks.StmtSimplify(),
         blocks.LowerOpaqueBlock(),
     )
+    if elastic:
+        module[symbol] = stopping_early(definition, module[symbol])
     module[symbol] = _with_pointers(definition, with_overlaps(with_prefetches(with_indirect_loads(module[symbol]))))
     module = _apply(
         module,

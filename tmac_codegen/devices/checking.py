@@ -101,8 +101,9 @@ def _run(library: Loaded, format: Format, kernel: dict[str, Any], quick: bool) -
     problem, shape = _problem(format, kernel), (kernel["outputs"], kernel["inputs"])
     sample, packed = _packed(library, Workload(format, *(_QUICK if quick else map(min, shape, _FULL))))
     layer, batch = library.layer(packed, tuned_as=shape), problem.batch
-    # Whole tiles of tokens, and the least and the most that can be left over.
-    sizes = {1} if batch == 1 else {batch, batch + 1, batch + kernel["knobs"]["tokens"] - 1}
+    # Whole tiles of tokens, and the least and the most that can be left over. An elastic kernel has only one tile.
+    most = kernel["knobs"]["tokens"] - 1 + (0 if kernel.get("elastic") else batch)
+    sizes = {1} if batch == 1 else {batch, batch + 1, most}
     worst = max(sample.judge(x)(layer(x, problem.threads)) for x in map(sample.activations, sorted(sizes)))
     return Result(problem, *worst.allowing(library.manifest))
 

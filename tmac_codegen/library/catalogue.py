@@ -69,7 +69,7 @@ class Catalogue:
                 kernel.span_bytes,
             )
             constants = self._array("uint32_t", np.frombuffer(kernel.constants, "<u4")) if kernel.constants else 0
-            counts = kernel.knobs["streams"], kernel.knobs["tokens"]
+            counts = kernel.knobs["streams"], kernel.knobs["tokens"], int(kernel.elastic)
             fields = run, *counts, constants, self._array("tables", [tables]), plainest
             self._lines.append(f"static const kernel {name} = {_braces(*fields)};")
         return f"&{name}"

@@ -19,6 +19,7 @@ class Choice:
     schedule: Schedule
     knobs: Knobs
     origin: str
+    elastic: bool = False  # whether each of its batches is one tile, which the kernel cuts short
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Entry:
     plans: Sequence[Plan]
 
     def kernel(self, choice: Choice) -> Kernel:
-        return Kernel(self.target, choice.schedule, self.layout, choice.knobs)
+        return Kernel(self.target, choice.schedule, self.layout, choice.knobs, elastic=choice.elastic)
 
     def to_json(self, prefix: str) -> dict[str, Any]:
         kernels = [
@@ -51,6 +52,7 @@ class Entry:
                 "from_batch": choice.batch,
                 "schedule": choice.schedule.name,
                 "knobs": dict(choice.knobs),
+                "elastic": choice.elastic,
                 "symbol": self.kernel(choice).symbol(prefix),
                 "origin": choice.origin,
             }

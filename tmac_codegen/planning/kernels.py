@@ -40,6 +40,7 @@ class Kernel:
     layout: Layout
     knobs: Knobs | None = None
     precompute_knobs: Knobs = _NONE  # of a precompute
+    elastic: bool = False  # whether it takes one tile, of any number of tokens up to its own
 
     @property
     def key(self) -> str:
@@ -104,7 +105,7 @@ class Kernel:
         definition, function, _ = _prepared(self)
         with self.blaming_the_schedule():
             tokens = self.knobs["tokens"] if self.knobs else 1
-            return lower(definition, function, self.symbol(prefix), self.target, tokens)
+            return lower(definition, function, self.symbol(prefix), self.target, tokens, self.elastic)
 
     @property
     def constants(self) -> bytes:
@@ -149,7 +150,7 @@ def _prepared(kernel: Kernel) -> _Prepared:
     flags = architecture(target.arch).llvm_flags
     # A library's tables describe a kernel by its knobs too. The panel is the driver's alone.
     role = kernel.schedule.name, kernel.layout.id, kernel.knobs and kernel.knobs.but(panel=0, panel_inputs=0)
-    return _Prepared(definition, function, digest(program, machine, flags, role))
+    return _Prepared(definition, function, digest(program, machine, flags, role, kernel.elastic))
 
 
 def _code_digest(kernel: Kernel) -> str:

@@ -1,8 +1,11 @@
 """Tiles for the batches that a range's own tile doesn't divide.
 
-Each tile expands the codes afresh, so 5 tokens cost more as 4 + 1 than as one tile. A kernel for every size would take
-too long to compile. A plan therefore gains the few sizes that do most to keep the time for each token from rising with
-the batch, by the estimate in `_tile_cost`, and says which tile each small batch starts with.
+Each tile expands the codes afresh, so 5 tokens cost more as 4 + 1 than as one tile. Where a kernel goes through its
+tile two tokens at a time, an elastic one like it takes each small batch whole.
+
+Elsewhere, a kernel for every size would take too long to compile. A plan therefore gains the few sizes that do most to
+keep the time for each token from rising with the batch, by the estimate in `_tile_cost`, and says which tile each small
+batch starts with.
 """
 
 import functools
@@ -28,21 +31,21 @@ LARGEST_TILE = 64  # that an untuned plan may hold, and whose leftovers are plan
 class Tile(NamedTuple):
     schedule: str
     tokens: int
+    elastic: bool = False
 
 
 def with_leftovers(ranges: Sequence[Choice], problem: Problem, rivals: Lineup, tuned: Collection[int]) -> list[Choice]:
-    """`ranges`, with a choice for each batch below two of their largest tiles. A `tuned` batch keeps its own."""
-    end = 2 * min(max(choice.knobs["tokens"] for choice in ranges), LARGEST_TILE)
-    usual = [[choice for choice in ranges if choice.batch <= batch][-1] for batch in range(1, end + 1)]
+    """`ranges`, with a choice for each batch below two of their largest tiles. A `tuned` batch keeps its knobs."""
+    usual = _usual(ranges, problem, rivals, tuned)
+    end = len(usual)
     kernels: dict[Tile, Choice] = {}
     for choice in ranges:
-        if choice.batch <= end and choice.schedule.accepts(replace(problem, batch=end), choice.knobs):
+        if choice in usual and choice.schedule.accepts(replace(problem, batch=end), choice.knobs):
             kernels.setdefault(_tile(choice), choice)
     held = tuple(kernels)
     for tokens, choice in enumerate(usual[: end - 1], 1):
-        if Tile(choice.schedule.name, tokens) not in held and (
-            found := _resized(choice, replace(problem, batch=tokens))
-        ):
+        is_served = choice.elastic or Tile(choice.schedule.name, tokens) in held
+        if not is_served and (found := _resized(choice, replace(problem, batch=tokens))):
             kernels[_tile(found)] = found
 
     while True:
@@ -59,8 +62,34 @@ def with_leftovers(ranges: Sequence[Choice], problem: Problem, rivals: Lineup, t
     return [*small[:-1], replace(usual[-1], batch=end), *(choice for choice in ranges if choice.batch > end)]
 
 
+def _usual(ranges: Sequence[Choice], problem: Problem, rivals: Lineup, tuned: Collection[int]) -> list[Choice]:
+    """For each small batch from 1, its range's choice or an elastic one like it. The last is never elastic."""
+    widened = {choice: wide for choice in ranges if (wide := elastic(choice, problem, rivals))}
+    largest = min(max(choice.knobs["tokens"] for choice in ranges), LARGEST_TILE)
+    end = max([2 * largest, *(wide.knobs["tokens"] for wide in widened.values())])
+    usual = [[choice for choice in ranges if choice.batch <= batch][-1] for batch in range(1, end + 1)]
+    for batch, choice in enumerate(usual[:-1], 1):
+        is_own_tile = batch in tuned and batch == choice.knobs["tokens"]
+        if choice in widened and batch <= widened[choice].knobs["tokens"] and not is_own_tile:
+            usual[batch - 1] = widened[choice]
+    return usual
+
+
 def _tile(choice: Choice) -> Tile:
-    return Tile(choice.schedule.name, choice.knobs["tokens"])
+    return Tile(choice.schedule.name, choice.knobs["tokens"], choice.elastic)
+
+
+def elastic(choice: Choice, problem: Problem, rivals: Lineup) -> Choice | None:
+    """The same knobs with the widest tile that they allow. One tile has no use for blocking over inputs."""
+    schedule, prompt = choice.schedule, replace(problem, batch=LARGEST_TILE)
+    if not schedule.is_elastic(choice.knobs):
+        return None
+    unblocked = choice.knobs.but(panel_inputs=0) if "panel_inputs" in choice.knobs else choice.knobs
+    for tokens in sorted((count for count in schedule.knobs["tokens"] if count > choice.batch), reverse=True):
+        wide = replace(choice, knobs=unblocked.but(tokens=tokens), elastic=True)
+        if schedule.accepts(prompt, wide.knobs) and schedule.is_elastic(wide.knobs) and _builds(wide, rivals):
+            return wide
+    return None
 
 
 def _resized(choice: Choice, problem: Problem) -> Choice | None:
@@ -76,7 +105,7 @@ def _resized(choice: Choice, problem: Problem) -> Choice | None:
 
 def _builds(choice: Choice, rivals: Lineup) -> bool:
     try:
-        return bool(Kernel(rivals.target, choice.schedule, rivals.layout, choice.knobs).key)
+        return bool(Kernel(rivals.target, choice.schedule, rivals.layout, choice.knobs, elastic=choice.elastic).key)
     except TmacError:
         return False
 
@@ -105,6 +134,8 @@ def _cut(usual: Sequence[Tile], tiles: Sequence[Tile], tuned: Collection[int]) -
     costs = [0.0]
 
     def cost(batch: int, tile: Tile) -> float:
+        if tile.elastic:
+            return _tile_cost(batch + batch % 2)
         count, over = divmod(batch, tile.tokens)
         if not count:
             return math.inf
@@ -116,7 +147,7 @@ def _cut(usual: Sequence[Tile], tiles: Sequence[Tile], tuned: Collection[int]) -
 
     for batch, own in enumerate(usual, 1):
         options = {own: cost(batch, own) * _WORTH_A_CHANGE}
-        if batch % own.tokens and batch not in tuned:  # another family's costs can't be compared
+        if batch % own.tokens and batch not in tuned and not own.elastic:  # another family's costs can't be compared
             widest_first = sorted((tile for tile in tiles if tile.schedule == own.schedule), reverse=True)
             options |= {tile: round(cost(batch, tile), 6) for tile in widest_first if tile != own}
         firsts.append(min(options, key=options.__getitem__))

@@ -16,6 +16,7 @@ from ..library.linking import link
 from ..planning import choosing
 from ..planning.contents import Choice, Entry, Plan
 from ..planning.kernels import Kernel
+from ..planning.leftovers import elastic
 from ..planning.registry import Lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
@@ -40,9 +41,10 @@ def untuned(rivals: Lineup, problem: Problem) -> Candidate:
 def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
     """A whole library, so that a candidate is timed exactly as it would be used."""
     tile = candidate.knobs["tokens"]
-    left = problem.batch % tile
+    wide = elastic(Choice(problem.batch, *candidate, ""), problem, rivals) if problem.batch != tile else None
+    left = 0 if wide else problem.batch % tile
     smaller = choosing.choices(problem.workload, problem.threads, rivals, []) if left else []
-    choices = [*(choice for choice in smaller if choice.batch <= left), Choice(tile, *candidate, "")]
+    choices = [*(choice for choice in smaller if choice.batch <= left), wide or Choice(tile, *candidate, "")]
     if choices[0].batch > 1:  # the driver needs a kernel for one token, and this one is in the library anyway
         plainest = Kernel(rivals.target, candidate.schedule, rivals.layout, candidate.knobs).plainest
         assert plainest.knobs

@@ -69,6 +69,7 @@ typedef struct kernel {
               int64_t records, int64_t tiles, int64_t token_lines, int64_t y_stride, float zero, int64_t first,
               int64_t all_records);
   int streams, tokens;
+  int elastic; /* whether it takes one tile of any size up to `tokens`. It is then given that size as `tiles`. */
   const void *constants;
   const tables *tables;
   const struct kernel *plainest; /* one stream and one token, from the same tables */

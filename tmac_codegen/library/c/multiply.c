@@ -1,10 +1,12 @@
 /* The driver: cuts a product into whole tiles for the generated kernels, and deals with the edges. */
 #include "job.h"
 
+static int64_t tile_for(const kernel *k, int64_t tokens) { return k->elastic ? least(k->tokens, tokens) : k->tokens; }
+
 static const choice *choose(const tmac_layer *layer, int64_t batch) {
   const plan *p = layer->internal[PLAN];
   const choice *c = p->choices + p->choice_count - 1;
-  while (c > p->choices && (c->batch > batch || c->kernel->tokens > batch)) c--;
+  while (c > p->choices && (c->batch > batch || tile_for(c->kernel, batch) > batch)) c--;
   return c;
 }
 
@@ -15,11 +17,12 @@ static int64_t token_bytes(const tmac_layer *layer, const kernel *k) {
 
 /* A batch is cut into stretches: as many whole tiles as its kernel takes, then the same for what is left, as if that
  * were the batch. The last whole tile joins what is left, if the plan cuts so many tokens another way: 13 may be
- * 4 + 4 + 5. Each stretch has its own kernel's kind of tables. planning/leftovers.py counts on these rules. */
+ * 4 + 4 + 5. An elastic kernel's stretch is a single tile. Each stretch has its own kernel's kind of tables.
+ * planning/leftovers.py counts on these rules. */
 typedef struct {
   const choice *choice;
   const kernel *kernel; /* the choice's, or its plainest */
-  int64_t first, tokens, token_bytes;
+  int64_t first, tokens, tile, token_bytes;
   char *tables;
 } stretch;
 
@@ -28,9 +31,9 @@ static int next_stretch(const job *j, stretch *s) {
   if (s->first == j->batch) return 0;
   const int64_t left = j->batch - s->first;
   s->choice = choose(j->layer, left), s->kernel = s->choice->kernel;
-  if (s->kernel->tokens > left) s->kernel = s->kernel->plainest; /* a schedule may ask for too wide a tile */
-  const int64_t tile = s->kernel->tokens, over = left % tile;
-  s->tokens = left - over;
+  if (tile_for(s->kernel, left) > left) s->kernel = s->kernel->plainest; /* a schedule may ask for too wide a tile */
+  const int64_t tile = s->tile = tile_for(s->kernel, left), over = left % tile;
+  s->tokens = s->kernel->elastic ? tile : left - over;
   if (over && s->tokens > tile && choose(j->layer, tile + over)->kernel->tokens != tile) s->tokens -= tile;
   s->token_bytes = token_bytes(j->layer, s->kernel);
   return 1;
@@ -96,7 +99,8 @@ static void run_kernel(const job *j, const stretch *s, const kernel *k, range bl
   const header *head = j->layer->internal[PACKED];
   const char *weights = (const char *)head + HEADER_BYTES + blocks.first * block_bytes(j->layer);
   const char *tables = s->tables + (tokens.first - s->first) * s->token_bytes;
-  const int64_t each = (blocks.end - blocks.first) / k->streams, tiles = (tokens.end - tokens.first) / k->tokens;
+  const int64_t each = (blocks.end - blocks.first) / k->streams;
+  const int64_t tiles = (tokens.end - tokens.first) / (k->elastic ? 1 : k->tokens);
   const int64_t lines = s->token_bytes / ALIGNMENT, records = records_of(j->layer);
   const int64_t inputs = k == s->choice->kernel && tiles > 1 ? s->choice->panel_inputs : 0;
   const int64_t most = inputs ? ceil_div(records, ceil_div(j->layer->inputs, inputs)) : records;
@@ -113,13 +117,13 @@ static void multiply_tiles(const job *j, const stretch *s, const kernel *k, rang
     run_kernel(j, s, k, blocks, tokens, y_at(j, tokens.first, blocks.first * rows), j->y_stride);
     return;
   }
-  if (k->tokens * k->streams * rows > SCRATCH_FLOATS) k = k->plainest;
-  const int64_t at_once = SCRATCH_FLOATS / (k->tokens * k->streams * rows) * k->streams;
-  for (int64_t token = tokens.first; token < tokens.end; token += k->tokens)
+  if (tile_for(k, s->tile) * k->streams * rows > SCRATCH_FLOATS) k = k->plainest;
+  const int64_t tile = tile_for(k, s->tile), at_once = SCRATCH_FLOATS / (tile * k->streams * rows) * k->streams;
+  for (int64_t token = tokens.first; token < tokens.end; token += tile)
     for (int64_t block = blocks.first; block < blocks.end; block += at_once) {
       const int64_t end = least(block + at_once, blocks.end), width = (end - block) * rows;
-      run_kernel(j, s, k, (range){block, end}, (range){token, token + k->tokens}, j->scratch, width);
-      for (int i = 0; i < k->tokens; i++) copy_floats(y_at(j, token + i, block * rows), j->scratch + i * width, width);
+      run_kernel(j, s, k, (range){block, end}, (range){token, token + tile}, j->scratch, width);
+      for (int i = 0; i < tile; i++) copy_floats(y_at(j, token + i, block * rows), j->scratch + i * width, width);
     }
 }
 
@@ -127,7 +131,7 @@ static void multiply_tiles(const job *j, const stretch *s, const kernel *k, rang
 static int64_t tile_from(const stretch *s, int64_t token) {
   if (token <= s->first) return s->first;
   if (token >= s->first + s->tokens) return s->first + s->tokens;
-  return s->first + ceil_div(token - s->first, s->kernel->tokens) * s->kernel->tokens;
+  return s->first + ceil_div(token - s->first, s->tile) * s->tile;
 }
 
 static void multiply_panel(const job *j, range blocks, range wanted) {
