@@ -21,7 +21,7 @@ _VNNI_KNOBS = {**DotSchedule.knobs, **_WIDE, "tokens": (*range(1, 9), 16, 32, 48
 
 def _for_a_grid_without_long_tables(batch: int) -> Knobs:
     """Expanding is dear, so a tile is as wide as the batch allows."""
-    tokens = max(count for count in (1, 2, 4, 8, 16, 32) if count <= batch)
+    tokens = max(count for count in (1, 2, 4, 8, 16, 32, 64) if count <= batch)
     return Knobs(streams=1, tokens=tokens, held=min(tokens, 2), prefetch=4096, unroll=1, panel=16)
 
 

@@ -88,7 +88,7 @@ def tuned_choice(batch, knobs):
 
 def test_one_elastic_kernel_takes_a_grids_small_batches():
     found = [(choice.batch, choice.knobs["tokens"], choice.elastic) for choice in grid_plan()]
-    assert found == [(1, 1, False), (2, 2, False), (3, 3, False), (4, 64, True), (64, 32, False)]
+    assert found == [(1, 1, False), (2, 2, False), (3, 3, False), (4, 64, True), (64, 64, False)]
 
 
 def test_an_elastic_kernel_keeps_to_pins_and_leaves_a_tuned_tile_alone():
