@@ -39,7 +39,7 @@ from . import weighing
 from .expanding import SLAB_QUADS, expand, expand_span, goes_by_slabs, unpack_slabs
 
 ROWS = 16  # of every layout that it reads
-STACK_BYTES = 24 << 10  # for a tile's y, its sums and its expanded codes
+STACK_BYTES = 24 << 10  # for a tile's y, its sums and its expanded codes, by an estimate that spares compiling
 
 
 class Nest(NamedTuple):
@@ -61,6 +61,7 @@ class DotSchedule(Schedule):
         "panel": (8, 16, 32, 96, 8192),
         "panel_inputs": PANEL_INPUTS,
     }
+    most_stack = 30 << 10  # tmac.h promises 32 KB, and the driver needs the rest
 
     def preference(self, format: Format, batch: int) -> int:
         return 60 if format.bits >= 4 else 20

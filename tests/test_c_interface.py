@@ -1,12 +1,16 @@
 """Bundles as a C program meets them, through the system's own compiler and linker."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from stored.making import problem
 from tools import attempt, run
 
-from tmac_codegen import Format, export
+from tmac_codegen import Format, TmacError, export
+from tmac_codegen.planning.kernels import Kernel
+from tmac_codegen.planning.registry import lineup
 from tmac_codegen.targets import TARGETS, find_target
 
 TESTS = Path(__file__).parent
@@ -52,6 +56,16 @@ def test_the_headers_promises(tmp_path, target):
         format = Format.parse(name)
         facts = format.group, format.super_group or format.group, int(format.offsets), format.fixed_zero or 0
         run(tmp_path / "contract", name, *map(str, facts))
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("avx2", 32), ("neon-dotprod", 16)])
+def test_a_kernel_that_would_pass_the_promised_stack_is_refused(target, tokens):
+    prompt = problem("IQ3_S:64x256", 32)
+    rivals = lineup(TARGETS[target], prompt.workload.format)
+    usual = Kernel(rivals.target, rivals.favourite(32), rivals.layout, rivals.favourite(32).untuned(prompt))
+    assert usual.builds
+    with pytest.raises(TmacError, match=r"takes \d+ KB of stack for IQ3_S, and may take 30: give it fewer"):
+        replace(usual, knobs=usual.knobs.but(streams=4, tokens=tokens)).object("t")
 
 
 def test_two_bundles_link_into_one_cpp_program(tmp_path):

@@ -114,6 +114,11 @@ def test_an_elastic_kernel_runs_only_the_turns_that_hold_tokens():
     assert [32 in turns for turns in fixed_turns] == [True, False]
 
 
+def test_a_winner_that_no_longer_builds_gives_way_to_the_heuristic():
+    usual = grid_plan()[-1].knobs
+    assert tuned_choice(9, usual.but(streams=8, tokens=8)) == (usual, True)
+
+
 def test_a_tile_that_does_not_build_is_left_out():
     class NoFive(UpToFive):
         def define_accumulate(self, layout, knobs):

@@ -85,6 +85,7 @@ class Schedule(ABC):
     precompute_knobs: ClassVar[Sequence[str]] = ()
     estimated: ClassVar[bool] = False  # whether its heuristic was chosen without timing the alternatives
     lossy: ClassVar[float] = 0  # the NMSE that it may reach, if over the usual bound. It is then used only by name.
+    most_stack: ClassVar[int] = 0  # bytes. Unless it is 0, a kernel for a batch that takes more is refused.
 
     pins: Pins = ()
     _samples: Mapping[str, Sampled] = {}

@@ -64,6 +64,7 @@ class Architecture:
     ggml_names: Mapping[str, str] = field(default_factory=dict)  # for the features that select llama.cpp's kernels
     # What this process may use, from what Linux lists. A device is asked with features.c instead.
     usable: Callable[[frozenset[str]], frozenset[str]] = lambda listed: listed
+    frame: Callable[[str], int] = lambda assembly: 0  # the bytes of stack that a kernel for Linux takes, if it can tell
     # The rest is for estimates, which read the assembly.
     spill: str = "$^"  # a pattern for the lines that move a vector to or from the stack
     mode: str = "$^"  # a pattern for the lines that set the vectors' shape, which llvm-mca must meet first

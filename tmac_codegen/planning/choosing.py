@@ -129,21 +129,22 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
             problem.batch, schedule, schedule.untuned(problem), "heuristic" + ", estimated" * schedule.estimated
         )
 
-    def is_stale(winner: Winner) -> bool:
-        kernel = Kernel(rivals.target, schedules[winner.record.schedule], layout, usable[winner])
+    def source(winner: Winner) -> str | None:
         try:
-            return winner.record.source != kernel.source
+            return Kernel(rivals.target, schedules[winner.record.schedule], layout, usable[winner]).source
         except TmacError:  # its knobs no longer build
-            return True
+            return None
 
     least = min(distance(problem, winner.record.problem) for winner in usable)
     closest = [winner for winner in usable if distance(problem, winner.record.problem) == least]
-    nearest = next((winner for winner in closest if not is_stale(winner)), closest[0])
+    nearest = next((winner for winner in closest if winner.record.source == source(winner)), closest[0])
+    if source(nearest) is None:
+        return choose(problem, rivals, [winner for winner in known if winner is not nearest])
     record = nearest.record
     origin = f"{'shipped' if nearest.shipped else 'your'} results for {record.cpu}"
     if (record.problem.workload, record.problem.threads) != (problem.workload, problem.threads):
         origin += f", borrowed from {record.problem}"
-    if is_stale(nearest):
+    if record.source != source(nearest):
         origin += ", borrowed from an earlier version of the schedule"
     return Choice(problem.batch, schedules[record.schedule], usable[nearest], origin)
 

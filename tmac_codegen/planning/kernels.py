@@ -129,7 +129,30 @@ class Kernel:
             raise TmacError(f"{self.schedule.name} can't build the {part} for {format}: {cause}") from error
 
     def object(self, prefix: str) -> bytes:
-        return cached(lambda: object_code(self.module(prefix)), prefix, self.key)
+        return cached(lambda: object_code(self._within_stack(self.module(prefix))), prefix, self.key, self._most_stack)
+
+    @property
+    def builds(self) -> bool:
+        """Whether it compiles for Linux, so that every system gets the same plan."""
+        try:
+            return bool(_code_digest(self))
+        except TmacError:
+            return False
+
+    @property
+    def _most_stack(self) -> int:
+        is_checked = self.knobs and self.knobs["tokens"] > 1 and not self.target.emulated
+        return self.schedule.most_stack if is_checked else 0
+
+    def _within_stack(self, module: Module) -> Module:
+        """Only the assembly tells, since LLVM keeps what it takes out of the loops on the stack."""
+        most = self._most_stack
+        if most and (taken := architecture(self.target.arch).frame(module.inspect_source("asm"))) > most:
+            raise TmacError(
+                f"{self.schedule.name} with {self.knobs} takes {taken / 1024:.0f} KB of stack for "
+                f"{self.layout.format.label}, and may take {most >> 10}: give it fewer streams or tokens"
+            )
+        return module
 
 
 class _Prepared(NamedTuple):

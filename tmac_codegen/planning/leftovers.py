@@ -16,7 +16,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..knobs import Problem
-from ..runtime.errors import TmacError
 from .contents import Choice
 from .kernels import Kernel
 from .registry import Lineup
@@ -104,10 +103,7 @@ def _resized(choice: Choice, problem: Problem) -> Choice | None:
 
 
 def _builds(choice: Choice, rivals: Lineup) -> bool:
-    try:
-        return bool(Kernel(rivals.target, choice.schedule, rivals.layout, choice.knobs, elastic=choice.elastic).key)
-    except TmacError:
-        return False
+    return Kernel(rivals.target, choice.schedule, rivals.layout, choice.knobs, elastic=choice.elastic).builds
 
 
 @functools.lru_cache(256)

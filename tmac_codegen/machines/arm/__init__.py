@@ -50,6 +50,12 @@ def _usable(listed: frozenset[str]) -> frozenset[str]:
     return listed
 
 
+def _frame(assembly: str) -> int:
+    """LLVM lowers the stack pointer in two steps, through x9 if it then aligns it."""
+    steps = re.findall(r"sub\s+(?:sp|x9), (?:sp|x9), #(\d+)(, lsl #12)?", assembly.partition(".LBB")[0])
+    return sum(int(count) << (12 if in_pages else 0) for count, in_pages in steps)
+
+
 ARCHITECTURE = Architecture(
     "aarch64",
     (*_SNAPDRAGONS, _APPLE_M2, _APPLE_M1, _DOTPROD, _NEON),
@@ -61,4 +67,5 @@ ARCHITECTURE = Architecture(
     windows_name="arm64",
     ggml_names={"asimd": "neon", "asimddp": "dotprod", "i8mm": "matmul_int8"},
     usable=_usable,
+    frame=_frame,
 )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from pathlib import Path
 
 from ...runtime import cpu
@@ -43,6 +44,10 @@ def _usable(listed: frozenset[str]) -> frozenset[str]:
     return listed
 
 
+def _frame(assembly: str) -> int:
+    return sum(map(int, re.findall(r"subq\s+\$(\d+), %rsp", assembly)))
+
+
 ARCHITECTURE = Architecture(
     "x86_64",
     (_AMX, _AVX512, _AVX512_VNNI, _AVX_VNNI, _AVX2),
@@ -56,4 +61,5 @@ ARCHITECTURE = Architecture(
     windows_name="x64",
     ggml_names={"avx512f": "avx512"} | {name: name for name in ("avx2", "avx512_vnni", "avx_vnni", "amx_int8")},
     usable=_usable,
+    frame=_frame,
 )
