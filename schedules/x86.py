@@ -70,9 +70,7 @@ class Avx2Dot(DotSchedule):
         if batch < 4:
             return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
         widest = 32 if batch >= 32 else 16 if batch >= 16 else 8
-        # Large bytes widen their sums so often that holding more than two tokens gains nothing.
-        has_large_bytes = format.bits >= 6 or format.codebook
-        if batch >= 8 and (has_large_bytes or (format.bits == 5 and batch < 16)):
+        if batch >= 8 and format.super_group and not format.offsets:
             tokens, held = widest, 2
         elif batch >= 16:
             tokens, held = widest, 4

@@ -10,6 +10,7 @@ import pytest
 from stored.making import problem, weights, winner
 from tools import require
 
+from tmac_codegen import TmacError
 from tmac_codegen.compiler import toolchain, tracing
 from tmac_codegen.devices.harness import harness
 from tmac_codegen.devices.ring import Ring
@@ -89,6 +90,20 @@ def tuned_choice(batch, knobs):
 def test_one_elastic_kernel_takes_a_grids_small_batches():
     found = [(choice.batch, choice.knobs["tokens"], choice.elastic) for choice in grid_plan()]
     assert found == [(1, 1, False), (2, 2, False), (3, 3, False), (4, 64, True), (64, 64, False)]
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K"])
+def test_one_elastic_kernel_takes_i8mms_small_batches(name):
+    workload = problem(f"{name}:64x256").workload
+    plan = choosing.choices(workload, 1, lineup(TARGETS["snapdragon-8-gen-3"], workload.format), [])
+    assert [(each.batch, each.elastic) for each in plan if "matrix" in each.schedule.name] == [(8, True), (64, False)]
+
+
+def test_a_kernel_that_holds_four_tokens_is_never_elastic():
+    choice = grid_plan()[-1]
+    kernel = Kernel(AVX2, choice.schedule, lineup(AVX2, GRID.format).layout, choice.knobs.but(held=4), elastic=True)
+    with pytest.raises(TmacError, match="only in a plain loop over pairs of tokens"):
+        kernel.object("t")
 
 
 def test_an_elastic_kernel_keeps_to_pins_and_leaves_a_tuned_tile_alone():

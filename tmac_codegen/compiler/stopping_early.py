@@ -1,7 +1,7 @@
 """Elastic kernels: an accumulate that takes one tile, of any number of tokens up to its own.
 
-Its argument `tiles` counts those tokens. It leaves out the turns that hold none of them. The rest of its last turn
-repeats the last token, so that nothing is read past the workspace, and isn't stored.
+Its argument `tiles` counts those tokens, and its loop over pairs of tokens stops after the last of them. With an odd
+count, the last pair is one token twice, so that nothing is read past the workspace. The copy isn't stored.
 """
 
 import tvm
@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ..definitions.definition import Definition
 from ..definitions.types import Expr, PrimFunc, Statement, Tensor
+from ..runtime.errors import TmacError
 from .rewriting import find_all, substitute
 
 _WORKSPACE_TOKEN, _Y_TOKEN = 3, 1  # the axes, as `Operands` orders them
@@ -23,37 +24,41 @@ def stopping_early(definition: Definition, function: PrimFunc) -> PrimFunc:
     def lies_in(pointer: str, buffer: Tensor) -> bool:
         return any(name == pointer and each.same_as(buffer) for each, name in pointers)
 
-    def shortened(loop: tirx.For) -> Statement:
-        loads = [each for each in find_all(tvm.ir.TensorLoad, loop.body) if lies_in("workspace", each.source)]
-        if loop.extent.same_as(count):
-            return _with_extent(loop, tirx.const(1, "int64"))
-        if tokens := _tokens_a_turn(loop, [each.indices[_WORKSPACE_TOKEN] for each in loads]):
-            return _with_extent(loop, (count + tokens - 1) // tokens)
-        return loop
+    def tokens_read(body: Statement) -> list[Expr]:
+        loads = find_all(tvm.ir.TensorLoad, body)
+        return [each.indices[_WORKSPACE_TOKEN] for each in loads if lies_in("workspace", each.source)]
 
     def clamped(load: tvm.ir.TensorLoad) -> Expr:
         if not lies_in("workspace", load.source):
             return load
         indices = list(load.indices)
-        indices[_WORKSPACE_TOKEN] = tirx.min(indices[_WORKSPACE_TOKEN], count - 1)
+        token = indices[_WORKSPACE_TOKEN]
+        # A pair's first token is left alone, so that LLVM steps its address and doesn't multiply.
+        indices[_WORKSPACE_TOKEN] = tirx.Select(token % 2 == 0, token, tirx.min(token, count - 1))
         return load.source[*indices]
+
+    def shortened(loop: tirx.For) -> Statement:
+        if loop.extent.same_as(count):
+            return _with_extent(loop, tirx.const(1, "int64"))
+        return _with_extent(loop, (count + 1) // 2) if _takes_pairs(loop, tokens_read(loop.body)) else loop
 
     def guarded(store: tirx.BufferStore) -> Statement:
         return tirx.IfThenElse(store.indices[_Y_TOKEN] < count, store, None) if lies_in("y", store.buffer) else store
 
+    pairs = [loop for loop in find_all(tirx.For, function.body) if _takes_pairs(loop, tokens_read(loop.body))]
+    if sum(len(tokens_read(loop.body)) for loop in pairs) != len(tokens_read(function.body)):
+        raise TmacError("an elastic kernel must read the workspace only in a plain loop over pairs of tokens")
     body = tvm_ffi.structural_map(function.body, (tirx.For, shortened))
     body = tvm_ffi.structural_map(body, (tvm.ir.TensorLoad, clamped))
     return function.with_body(tvm_ffi.structural_map(body, (tirx.BufferStore, guarded)))
 
 
-def _tokens_a_turn(loop: tirx.For, tokens: list[Expr]) -> int:
-    """By how many the first of these tokens moves on in each turn. It is 0 if the loop isn't a plain one over them."""
-    if loop.kind != tirx.ForKind.SERIAL or not tokens:
-        return 0
+def _takes_pairs(loop: tirx.For, tokens: list[Expr]) -> bool:
+    """Whether it is a loop that stays, and each of these tokens starts in the pair of its turn."""
     starts = {inner.loop_var: inner.min for inner in find_all(tirx.For, loop.body)}
-    second = starts | {loop.loop_var: tirx.const(1, "int64")}
-    firsts = [tvm.sym.Analyzer().simplify(substitute(token, second)) for token in tokens]
-    return min(map(int, firsts)) if all(isinstance(first, tirx.IntImm) for first in firsts) else 0
+    pairs = (substitute(token, starts) // 2 for token in tokens)
+    is_plain = bool(tokens) and loop.kind == tirx.ForKind.SERIAL
+    return is_plain and all(tvm.sym.Analyzer().can_prove_equal(pair, loop.loop_var) for pair in pairs)
 
 
 def _with_extent(loop: tirx.For, extent: Expr) -> Statement:
