@@ -275,7 +275,7 @@ ELASTIC = one_of_each_kind([case for case in EVERY_CASE if elastic_knobs(case)])
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=[pytest.mark.slow] * bool(place % 5 and not NAMED))
+        pytest.param(case, marks=[pytest.mark.slow] * bool(place % 9 and not NAMED))
         for place, case in enumerate(ELASTIC)
     ],
     ids=str,
