@@ -1,4 +1,6 @@
+import gc
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -144,3 +146,17 @@ def test_linear_takes_up_a_new_result_at_once():
     assert origin() == "heuristic"
     log(winner())
     assert origin().startswith("your results")
+
+
+def test_threads_may_read_sources_at_once():
+    """The collector can hand over to another thread in the middle of a parse, as it is made to here."""
+
+    def read(depth):
+        return read(depth - 1) if depth else bare_code(".py", b"x = [1, (2, 3)]\n" * 1000)
+
+    gc.callbacks.append(lambda phase, info: time.sleep(1e-4))
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert len(set(threads.map(read, range(8)))) == 1
+    finally:
+        gc.callbacks.pop()

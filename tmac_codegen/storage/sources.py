@@ -2,11 +2,13 @@
 
 import ast
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 C_SUFFIXES = ".c", ".cpp", ".h"
 _C_TEXT_OR_COMMENT = re.compile(rb"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|/\*.*?\*/|//[^\n]*""", re.DOTALL)
+_PARSING = threading.Lock()  # Python 3.11's parser keeps one count of its depth for all threads
 
 
 def bare_code(suffix: str, source: bytes) -> str:
@@ -58,6 +60,7 @@ def _imports(file: Path) -> Iterator[tuple[int, list[str]]]:
 def _parsed(source: bytes) -> ast.Module | None:
     """None for a file with a mistake, which whoever imports it reports."""
     try:
-        return ast.parse(source)
+        with _PARSING:
+            return ast.parse(source)
     except (SyntaxError, ValueError):
         return None
