@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import ClassVar, NamedTuple
 
-from tmac_codegen.compiler.prefetching import Reads, prefetch
+from tmac_codegen.compiler.prefetching import Reads, prefetch, prefetch_tokens
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
 from tmac_codegen.compiler.steps import (
     largest_divisor,
@@ -24,7 +24,6 @@ from tmac_codegen.compiler.steps import (
     vectorize,
 )
 from tmac_codegen.definitions import dot, planes, quads
-from tmac_codegen.definitions.arithmetic import sums_in_span
 from tmac_codegen.definitions.definition import Definition
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts.grids16 import grids16, whole_grids16, wide_grids16
@@ -46,6 +45,7 @@ class Nest(NamedTuple):
     """The loops around the products."""
 
     span: Loop
+    turn: Loop  # over the tokens that are held together
     slab: Loop | None  # where a span's groups are scaled apart, the loop that takes a slab of them in each turn
 
 
@@ -107,6 +107,9 @@ class DotSchedule(Schedule):
     def is_elastic(self, knobs: Knobs) -> bool:
         return knobs["tokens"] > knobs["held"] == 2
 
+    def prefetches_tokens(self, layout: Layout, knobs: Knobs) -> bool:
+        return False
+
     def heuristic(self, problem: Problem) -> Knobs:
         format, tokens = problem.workload.format, max(count for count in self.knobs["tokens"] if count <= problem.batch)
         held = min(tokens, 2 if tokens <= 4 or format.super_group else 4)
@@ -114,22 +117,26 @@ class DotSchedule(Schedule):
         return Knobs(streams=1, tokens=tokens, held=held, prefetch=1024, unroll=unroll, panel=32)
 
     def precompute(self, sch: Scheduler, layout: Layout) -> None:
-        run, _ = self.machine.dot.arithmetic.rounding(layout)
-        round_by_spans(sch, run, self.machine.lanes("float32"))
+        rounding = self.machine.dot.arithmetic.rounding(layout)
+        round_by_spans(sch, rounding.run, self.machine.lanes("float32"), share=rounding.share)
         if layout.table or planes.has_planes(layout):
             unroll(sch, sch.tile("bytes", portable.order_inputs(layout)).quad)
             sch.use_instruction("bytes")
         else:
             vectorize(sch, "bytes", 16)
+        if sch.has("corrections"):
+            sch.tile("corrections", portable.find_corrections(layout, self.machine.dot.arithmetic))
+            sch.use_instruction("corrections")
 
     def accumulate(self, sch: Scheduler, layout: Layout, knobs: Knobs) -> None:
         shared, by_slabs = knobs["tokens"] > knobs["held"], goes_by_slabs(sch)
         turn = planes.SLAB if by_slabs else layout.step
         unrolled = turn // 4 * largest_divisor(layout.span // turn, knobs["unroll"])  # quads
         with self.scaling_by_tokens(sch, layout, knobs["held"], unrolled, shared) as nest:
-            products = (
-                self._narrow_sums(sch, layout, unrolled) if sch.has("partial") else self._wide_sums(sch, unrolled)
-            )
+            if sch.has("partial"):
+                products = self._narrow_sums(sch, layout, unrolled, nest.span if shared else None)
+            else:
+                products = self._wide_sums(sch, unrolled)
             if shared:
                 reads = expand_span(sch, layout, self.machine, nest.span)
             else:
@@ -139,6 +146,8 @@ class DotSchedule(Schedule):
                 reads = unpack_slabs(sch, layout, self.machine, nest.slab or products.slab, nest.span)
             products.finish()
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
+        if shared and self.prefetches_tokens(layout, knobs):
+            prefetch_tokens(sch, nest.turn, knobs["held"], self.span_bytes(layout))
 
     def _wide_sums(self, sch: Scheduler, unrolled: int) -> "Products":
         instruction = self.machine.dot.instruction
@@ -152,14 +161,20 @@ class DotSchedule(Schedule):
 
         return Products(slab, quad, depth, dot.row, finish)
 
-    def _narrow_sums(self, sch: Scheduler, layout: Layout, unrolled: int) -> "Products":
-        """Each run of quads is summed in 16 bits, and then widened."""
-        unit = self.machine.dot
-        assert unit.widen
-        dot, length = sch.tile("dot", unit.widen), unit.arithmetic.quads_in_run(layout)
+    def _narrow_sums(self, sch: Scheduler, layout: Layout, unrolled: int, once: Loop | None) -> "Products":
+        """Each run of quads is summed in 16 bits, and then widened. `once` is any loop that all tokens share."""
+        unit, corrects, weighs = self.machine.dot, bool(self.machine.dot.arithmetic.centre(layout)), sch.has("dot_by")
+        widen = unit.fused_widen(corrects, weighs) if unit.fused_widen and (corrects or weighs) else unit.widen
+        assert widen
+        dot, length = sch.tile("dot", widen), unit.arithmetic.quads_in_run(layout)
         chunk, slab, run = _split_quads(sch, dot.run, length, unrolled)
-        sch.reorder(chunk, slab, dot.stream, run, dot.row, dot.token, dot.group)
-        sch.place("partial", dot.row)
+        # In a prompt, each 16 rows take the whole span, as LLVM would spill the activations that more rows share.
+        order = [chunk, slab, dot.stream, run]
+        order = [dot.row, *order] if weighs and once else [*order, dot.row]
+        sch.reorder(*order, dot.token, dot.group)
+        if weighs:
+            weighing.unpack(sch, "dot", once or run, self.machine, fewest_lanes=1)
+        sch.place("partial", order[-1])
         partial = sch.tile("partial", unit.instruction)
         sch.reorder(partial.quad, partial.token, partial.run, partial.row)
 
@@ -187,15 +202,15 @@ class DotSchedule(Schedule):
             if sch.has("shifted"):  # two tokens' sums leave room to share each load of the sub-offsets
                 in_pairs = machine.matrix and machine.matrix.abreast == held > 1
                 weighing.weigh_totals(sch, "shifted", turn if in_pairs else token, machine, once)
-            if sums_in_span(layout) == 1:
+            if not sch.has("scaled"):
                 sch.place("dot", turn)
-                yield Nest(span, None)
+                yield Nest(span, turn, None)
                 return
             scaled = weighing.by_groups(sch, "scaled", turn)
             chunk, slab, group = _split_quads(sch, scaled.group, layout.format.group // 4, unrolled)
             sch.reorder(chunk, slab, group, scaled.stream, scaled.token, scaled.row)
             sch.place("dot", group)
-            yield Nest(span, slab)
+            yield Nest(span, turn, slab)
             weighing.weigh(sch, "scaled", scaled, chunk, machine, once)
             unroll(sch, slab, group, scaled.stream)
 

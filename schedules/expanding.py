@@ -32,7 +32,7 @@ def expand(sch: Scheduler, layout: Layout, machine: Machine, under: Loop) -> Loo
     if goes_by_slabs(sch):
         sch.place("words", loops.quad)
         vectorize(sch, "words", machine.lanes("uint32"))
-        addend = codes.addend(layout, machine.dot.arithmetic.bias(layout))
+        addend = codes.addend(layout, machine.dot.arithmetic)
         unroll(sch, sch.tile(stage, portable.bytes_of_words(machine.lanes("uint32"), addend)).row)
     else:
         if sch.has("unshared"):

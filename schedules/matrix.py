@@ -15,7 +15,6 @@ from typing import ClassVar
 from tmac_codegen.compiler.prefetching import Reads, prefetch
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
 from tmac_codegen.compiler.steps import sum_with_instruction, unroll
-from tmac_codegen.definitions.arithmetic import sums_in_span
 from tmac_codegen.definitions.types import Expr, Index
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines.instruction import Instruction
@@ -75,10 +74,10 @@ class MatrixSchedule(DotSchedule):
             self.narrow.accumulate(sch, layout, knobs)
             return
         machine, held = self.machine, min(knobs["tokens"], self.matrix.most_tokens)
-        quads, weave = layout.span // sums_in_span(layout) // 4, self.matrix.weave
+        quads, weave = machine.dot.arithmetic.quads_alike(layout), self.matrix.weave
         woven = _woven(sch, weave) if weave else ""
         abreast = self.matrix.abreast if layout.groups == 1 and layout.span <= SHORT_SPAN else 1
-        with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True, abreast=abreast) as (span, _):
+        with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True, abreast=abreast) as (span, _, _):
             reads = self._weave(sch, layout, woven, span) if woven else expand_span(sch, layout, machine, span)
             instruction = self.matrix.instruction(knobs["streams"], held, quads)
             dot = sch.tile("dot", instruction)

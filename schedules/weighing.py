@@ -11,11 +11,11 @@ def side_by_side(sch: Scheduler, stage: str, groups: int) -> None:
     sch.rearrange(f"{stage}_by", lambda group, row: {"set": group // groups, "row": row, "group": group % groups})
 
 
-def unpack(sch: Scheduler, stage: str, under: Loop, machine: Machine) -> None:
+def unpack(sch: Scheduler, stage: str, under: Loop, machine: Machine, fewest_lanes: int = 16) -> None:
     """Unpacks the sub-scales that one turn of a loop needs, in straight code."""
     name = f"{stage}_by"
     sch.place(name, under)
-    lanes = max(machine.lanes(sch.dtype(name)), 16)
+    lanes = max(machine.lanes(sch.dtype(name)), fewest_lanes)
     vectorize(sch, name, lanes, depth=len(sch.get_loops(name)) - sch.depth(name, under) - 1)
 
 

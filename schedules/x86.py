@@ -5,9 +5,11 @@ from typing import ClassVar
 
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines.x86.amx import AMX
-from tmac_codegen.machines.x86.avx2 import AVX2, AVX_VNNI
+from tmac_codegen.machines.x86.avx2 import AVX2, AVX2_FUSED, AVX_VNNI
 from tmac_codegen.machines.x86.avx512 import AVX512, AVX512_VNNI
+from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.formats import Format
+from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.targets import Target, with_feature
 
 from .dot import DotSchedule
@@ -77,6 +79,40 @@ class Avx2Dot(DotSchedule):
         else:
             tokens = held = batch if batch in (5, 6) else 4
         return Knobs(streams=1, tokens=tokens, held=held, prefetch=4096, unroll=2, panel=8)
+
+
+class Avx2FusedDot(Avx2Dot):
+    """Widens its sums half as often, and weighs them as it does. A few tokens don't repay preparing for that."""
+
+    name, machine = "avx2-fused-dot", AVX2_FUSED
+    knobs: ClassVar = {**Avx2Dot.knobs, "tokens": Avx2Dot.knobs["tokens"][1:]}
+
+    def preference(self, format: Format, batch: int) -> int:
+        if format.bits == 3 and format.super_group and batch >= 16:  # which repays putting its planes together
+            return 30
+        return super().preference(format, batch) + 1 if batch >= 4 else 0
+
+    def layout(self, format: Format) -> Layout:
+        if not self._fuses(layout := super().layout(format)):
+            raise TmacError(f"{self.name} has nothing to fuse in {format.label} as {layout.name}: use avx2-dot")
+        return layout
+
+    def reads(self, layout: Layout) -> bool:
+        return super().reads(layout) and self._fuses(layout)
+
+    def _fuses(self, layout: Layout) -> bool:
+        return self.machine.dot.arithmetic.weighs(layout) or bool(self.machine.dot.arithmetic.centre(layout))
+
+    def prefetches_tokens(self, layout: Layout, knobs: Knobs) -> bool:
+        return knobs["tokens"] > 32 and layout.span >= 128
+
+    def heuristic(self, problem: Problem) -> Knobs:
+        format, usual = problem.workload.format, super().heuristic(problem)
+        if format.grid or not format.super_group or problem.batch < 16:
+            return usual
+        if format.bits < 4:
+            return usual.but(tokens=64 if problem.batch >= 64 else usual["tokens"], held=2, unroll=1)
+        return usual.but(tokens=64, held=4) if problem.batch >= 64 else usual
 
 
 class AvxVnniDot(DotSchedule):
@@ -149,5 +185,5 @@ class AmxDot(MatrixSchedule):
     estimated = True
 
 
-avx2_lookup, avx2_dot, avx_vnni_dot = Avx2Lookup(), Avx2Dot(), AvxVnniDot()
+avx2_lookup, avx2_dot, avx2_fused_dot, avx_vnni_dot = Avx2Lookup(), Avx2Dot(), Avx2FusedDot(), AvxVnniDot()
 avx512_lookup, avx512_dot, amx_dot = Avx512Lookup(), Avx512Dot(), AmxDot()

@@ -13,7 +13,7 @@ from .rewriting import find_all, substitute
 from .scheduling import Loop, Scheduler
 
 CACHE_LINE = 64
-_MARK = "tmac.prefetch"
+_MARK, _TOKENS_MARK = "tmac.prefetch", "tmac.prefetch_tokens"
 
 
 class Reads(NamedTuple):
@@ -35,14 +35,37 @@ def prefetch(sch: Scheduler, steps: Loop, layout: Layout, distance: int, steps_a
         sch.annotate(steps, _MARK, f"{math.ceil((layout.own_bytes('step') + share) * steps_a_turn)} {share} {distance}")
 
 
+def prefetch_tokens(sch: Scheduler, turns: Loop, held: int, span_bytes: int) -> None:
+    """Makes `turns`, a loop over `held` tokens at a time, prefetch the span of the workspace that its next turn reads.
+
+    A wide tile reads from more places than the hardware's own prefetcher follows. Mark this loop last, too.
+    """
+    sch.annotate(turns, _TOKENS_MARK, f"{held} {span_bytes}")
+
+
 def prefetch_call(address: Expr) -> Statement:
     return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
 
 
 def with_prefetches(function: PrimFunc) -> PrimFunc:
-    return tvm_ffi.structural_map(
-        function, (tirx.For, lambda loop: _expand(loop) if _MARK in loop.annotations else loop)
-    )
+    def expanded(loop: tirx.For) -> Statement:
+        if _TOKENS_MARK in loop.annotations:
+            return _expand_for_tokens(loop)
+        return _expand(loop) if _MARK in loop.annotations else loop
+
+    return tvm_ffi.structural_map(function, (tirx.For, expanded))
+
+
+def _expand_for_tokens(loop: tirx.For) -> Statement:
+    held, span_bytes = map(int, str(loop.annotations[_TOKENS_MARK]).split())
+    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name == "bytes")
+    tile, record, span, *_ = load.indices
+    calls = []
+    for token in range(held, 2 * held):
+        start = tirx.address_of(load.source[tile, record, span, loop.loop_var * held + token, 0, 0])
+        for ahead in range(0, span_bytes, CACHE_LINE):
+            calls.append(prefetch_call(tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, ahead)))
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*calls, loop.body))
 
 
 def _expand(loop: tirx.For) -> Statement:

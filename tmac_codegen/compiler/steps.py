@@ -59,7 +59,7 @@ def by_spans(sch: Scheduler, *stages: str) -> None:
         sch.place(stage, span)
 
 
-def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str) -> None:
+def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str, share: float = 0) -> None:
     """Makes a precompute work a span at a time, and vectorizes its rounding and its sum, `net`."""
     sums = ["net"] if sch.has("net") else []
     by_spans(sch, *own_stages, *sums, "q", "quantum", "peak", "mean")
@@ -71,7 +71,7 @@ def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str) -> No
     if lanes % run:  # then vectors start where runs do only at the start of a slab
         lanes = SLAB
     vectors, lane = sch.split(sch.loops("mean").input, [None, lanes])
-    sch.tensorize(lane, portable.run_means(run, lanes))
+    sch.tensorize(lane, portable.run_means(run, lanes, share))
     unroll(sch, vectors)
 
 

@@ -62,4 +62,4 @@ def _takes_pairs(loop: tirx.For, tokens: list[Expr]) -> bool:
 
 
 def _with_extent(loop: tirx.For, extent: Expr) -> Statement:
-    return tirx.For(loop.loop_var, loop.min, extent, loop.kind, loop.body)
+    return tirx.For(loop.loop_var, loop.min, extent, loop.kind, loop.body, annotations=loop.annotations)

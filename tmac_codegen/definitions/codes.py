@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from ..runtime.layout import CODEBOOK_BIAS, Layout, Piece
 from . import grids, planes
-from .arithmetic import value_range
+from .arithmetic import Arithmetic
 from .definition import axis, looked_up, nibble
 from .operands import At, Operands
 from .types import Expr, Index, Tensor
@@ -29,17 +29,19 @@ def byte_of(word: Expr, input: Expr, addend: int) -> Expr:
     return (word >> (8 * input).astype("uint32")).astype("uint8") + byte(addend)
 
 
-def addend(layout: Layout, bias: int) -> int:
+def addend(layout: Layout, arithmetic: Arithmetic) -> int:
     """What is added to a code's bits. Where they index a codebook, its entries have the bias instead."""
-    return 0 if layout.format.codebook or layout.format.grid.values else value_range(layout)[0] + bias
+    if layout.format.codebook or layout.format.grid.values:
+        return 0
+    return arithmetic.value_range(layout)[0] + arithmetic.bias(layout)
 
 
-def expanded(given: Operands, bias: int) -> Tensor:
+def expanded(given: Operands, arithmetic: Arithmetic) -> Tensor:
     """The stage `expanded[quad, row, input]` for each span of weights."""
-    layout, format = given.layout, given.layout.format
+    layout, format, bias = given.layout, given.layout.format, arithmetic.bias(given.layout)
     if not (format.codebook or format.grid.values):
-        return _codes(given, "expanded", addend(layout, bias))
-    indices, entry = _codes(given, "indices", 0), axis(16, "entry")
+        return _codes(given, "expanded", arithmetic)
+    indices, entry = _codes(given, "indices", arithmetic), axis(16, "entry")
     if format.codebook:
         (piece,) = layout.pieces_of("codebook")
         codebook = given.weights_stage(
@@ -56,14 +58,15 @@ def expanded(given: Operands, bias: int) -> Tensor:
     return given.weights_stage("expanded", (layout.span // 4, layout.rows, 4), value)
 
 
-def _codes(given: Operands, name: str, addend: int) -> Tensor:
-    layout = given.layout
+def _codes(given: Operands, name: str, arithmetic: Arithmetic) -> Tensor:
+    layout, added = given.layout, addend(given.layout, arithmetic)
     if not (layout.table or planes.has_planes(layout)):
-        return _plain_codes(given, name, addend)
-    words = grids.words(given) if layout.table else planes.words(given, value_range(layout)[0])
+        return _plain_codes(given, name, added)
+    lowest, _ = arithmetic.value_range(layout)
+    words = grids.words(given) if layout.table else planes.words(given, lowest, arithmetic.folds(layout))
 
     def code(at: At, quad: Expr, row: Expr, input: Expr) -> Expr:
-        return byte_of(words[*at.weights, quad, row], input, addend)
+        return byte_of(words[*at.weights, quad, row], input, added)
 
     return given.weights_stage(name, (layout.span // 4, layout.rows, 4), code)
 

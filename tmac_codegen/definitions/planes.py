@@ -1,7 +1,8 @@
 """Bit planes, put back together into codes, so that a dot product can take batches of weights packed for lookup.
 
 A *slab* is 32 inputs, and a row has four bytes of each plane in it. The k-th bits of those four bytes make quad k.
-With two levels of scales, a quad may span groups, and so each code is *folded*: multiplied by its group's sub-scale.
+With two levels of scales, a quad may span groups. Unless the CPU sums those apart, each code is therefore *folded*:
+multiplied by its group's sub-scale.
 """
 
 import functools
@@ -23,10 +24,6 @@ def has_planes(layout: Layout) -> bool:
     return any(piece.digits[-1].axis == "item" for piece in layout.pieces_of("codes"))
 
 
-def are_folded(layout: Layout) -> bool:
-    return has_planes(layout) and layout.groups > 1
-
-
 def input_of(layout: Layout, quad: Index, byte: Index) -> Any:
     """Which of a span's inputs is at a place in a quad."""
     digits = [digit for digit in reversed(layout.pieces_of("codes")[0].digits) if digit.axis == "item"]
@@ -36,6 +33,14 @@ def input_of(layout: Layout, quad: Index, byte: Index) -> Any:
         input += (quad // place if place < 8 else byte // (place // 8)) % extent * unit
         place *= extent
     return input
+
+
+def pairs_keep_apart(layout: Layout) -> bool:
+    """Whether the first two inputs of a slab's quads are all of one group, and the last two likewise."""
+    return all(
+        len({input_of(layout, quad, byte) // layout.format.group for quad in range(8) for byte in pair}) == 1
+        for pair in ((0, 1), (2, 3))
+    )
 
 
 def places(layout: Layout, piece: Piece, bit: Index, row: Index) -> list[tuple[int, Any]]:
@@ -53,7 +58,7 @@ def word(value: int) -> Expr:
     return tirx.const(value % (1 << 32), "uint32")
 
 
-def words(given: Operands, lowest: int) -> Tensor:
+def words(given: Operands, lowest: int, folds: bool) -> Tensor:
     """The stage `words[quad, row]`, whose four bytes are a quad's values less `lowest`."""
     layout, format = given.layout, given.layout.format
     stages = [_gathered(given, number, piece) for number, piece in enumerate(layout.pieces_of("codes"))]
@@ -76,7 +81,7 @@ def words(given: Operands, lowest: int) -> Tensor:
             total += centred * sub_scale.astype("uint32")
         return total
 
-    return given.weights_stage("words", (layout.span // 4, layout.rows), folded if are_folded(layout) else codes)
+    return given.weights_stage("words", (layout.span // 4, layout.rows), folded if folds else codes)
 
 
 def _gathered(given: Operands, number: int, piece: Piece) -> Tensor:

@@ -6,7 +6,7 @@ Both families' precomputes begin here. Each becomes
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import te, tirx
 
@@ -18,6 +18,19 @@ from .workspace import Workspace
 
 TINIEST = 2.0**-149
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it leaves the nearest integer in a float's low bits
+
+
+class Rounding(NamedTuple):
+    """No `run` neighbouring activations have a mean magnitude over `limit` units. Unless it is 0, none passes `cap`."""
+
+    run: int
+    limit: int
+    cap: int = 0
+
+    @property
+    def share(self) -> float:
+        """An activation passes the cap where this share of it passes the limit."""
+        return self.limit / self.cap if self.cap else 0
 
 
 def run_start(run: int, number: Index) -> Any:
@@ -32,11 +45,15 @@ def added_in_pairs(terms: Sequence[Expr]) -> Expr:
     return added_in_pairs(terms[:middle]) + added_in_pairs(terms[middle:]) if middle else terms[0]
 
 
-def run_mean(value: Callable[[Expr], Expr], i: Expr, run: int) -> Expr:
-    """The mean magnitude of the `run` activations around `i`, as bits: NaN > infinity > all else."""
+def run_mean(value: Callable[[Expr], Expr], i: Expr, run: int, share: float = 0) -> Expr:
+    """The mean magnitude of the `run` activations around `i`, or a `share` of its own if that is more.
+
+    It is given as bits, so that NaN > infinity > all else.
+    """
     first = i // run * run if SLAB % run == 0 else i // SLAB * SLAB + run_start(run, i % SLAB // run)
     sizes = [tirx.abs(value(first + j)) * (1 / run) for j in range(run)]
-    return tirx.reinterpret("int32", added_in_pairs(sizes))
+    mean = tirx.reinterpret("int32", added_in_pairs(sizes))
+    return tirx.max(mean, tirx.reinterpret("int32", tirx.abs(value(i)) * share)) if share else mean
 
 
 def by_group(layout: Layout, dtype: str = "int16") -> tuple[tuple[int, ...], str]:
@@ -50,12 +67,12 @@ def zero_in_base(layout: Layout, bias: int = 0) -> int:
 
 
 class Rounded:
-    """Takes the finest unit at which no `run` neighbouring activations have a mean magnitude over `limit` units."""
+    """Takes the finest unit that keeps to a `Rounding`, whose fields it is given."""
 
-    def __init__(self, layout: Layout, workspace: Workspace, run: int, limit: int) -> None:
+    def __init__(self, layout: Layout, workspace: Workspace, run: int, limit: int, cap: int = 0) -> None:
         self._layout, self._workspace, self._spans = layout, workspace, size("spans")
         self._x = x = te.placeholder((self._spans, layout.span), "float32", "x")
-        i = axis(layout.span, "input")
+        i, share = axis(layout.span, "input"), Rounding(run, limit, cap).share
 
         def unit_of(span: Expr) -> Expr:  # rounded up, so that a denormal unit still keeps q in range
             return tirx.Select(peak[span] == 0, 0.0, tirx.reinterpret("float32", peak[span]) / limit + TINIEST)
@@ -64,7 +81,7 @@ class Rounded:
             ratio = x[span, input] / tirx.Select(quantum[span] == 0, 1.0, quantum[span])
             return tirx.reinterpret("int32", ratio + ROUNDER) - ROUNDER_BITS
 
-        mean = te.compute(x.shape, lambda span, input: run_mean(lambda at: x[span, at], input, run), "mean")
+        mean = te.compute(x.shape, lambda span, input: run_mean(lambda at: x[span, at], input, run, share), "mean")
         peak = te.compute((self._spans,), lambda span: te.max(mean[span, i], i), "peak")
         self._quantum = quantum = te.compute((self._spans,), unit_of, "quantum")  # not finite where an activation isn't
         self.q: Tensor = te.compute(x.shape, nearest, "q")

@@ -108,14 +108,15 @@ def _weigh(given: Operands, name: str, field: Field, value: Callable[[At, Index,
 
 def sub_scales(given: Operands, user: str, field: Field, dtype: str) -> Tensor:
     """The stage `{user}_by`, which unpacks a span's integer scales for the stage `user`."""
-    layout = given.layout
-    widest = max(piece.stride("row") for piece in layout.pieces_of(field))
-    word = "uint8" if widest <= 8 else f"u{dtype}"
 
     def unpacked(at: At, group: Expr, row: Expr) -> Expr:
-        stored = given.integer(field, word, at, row, group).astype(word)
-        return stored.astype(dtype) * tirx.const(1 + layout.format.sub_odd, dtype) + tirx.const(
-            layout.format.sub_range[0], dtype
-        )
+        return sub_scale(given, field, dtype, at, row, group)
 
-    return given.weights_stage(f"{user}_by", (layout.groups, layout.rows), unpacked)
+    return given.weights_stage(f"{user}_by", (given.layout.groups, given.layout.rows), unpacked)
+
+
+def sub_scale(given: Operands, field: Field, dtype: str, at: At, row: Expr, group: Expr) -> Expr:
+    format, widest = given.layout.format, max(piece.stride("row") for piece in given.layout.pieces_of(field))
+    word = "uint8" if widest <= 8 else f"u{dtype}"
+    stored = given.integer(field, word, at, row, group).astype(word)
+    return stored.astype(dtype) * tirx.const(1 + format.sub_odd, dtype) + tirx.const(format.sub_range[0], dtype)

@@ -51,6 +51,8 @@ class Dot:
     has_long_tables: bool = False  # whether looking a grid up is quicker than reading its levels from memory
     has_bit_fields: bool = False  # whether one scalar operation takes any byte out of a word
     look_up_grid: Callable[[Layout], Instruction | None] = lambda layout: None  # with none, entries are loaded singly
+    # For an arithmetic that `fuses`: like `widen`, given whether it also corrects the sums, and whether it weighs them.
+    fused_widen: Callable[[bool, bool], Instruction] | None = None
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvm import tirx
 
-from ..definitions import grids, planes, tables
+from ..definitions import grids, planes, quads, tables
+from ..definitions.arithmetic import Arithmetic
 from ..definitions.codes import byte_of, input_of
 from ..definitions.rounding import added_in_pairs, run_mean, run_start
 from ..definitions.types import Expr, Statement, Tensor
@@ -19,21 +21,28 @@ from .machine import Lookup
 
 
 @functools.cache
-def run_means(run: int, lanes: int) -> Instruction:
+def run_means(run: int, lanes: int, share: float = 0) -> Instruction:
     """Where runs don't divide a slab, `lanes` must be a whole slab."""
 
+    def magnitudes(x: Tensor, factor: float) -> Expr:
+        return tirx.abs(load(x, 0, lanes)) * tirx.Broadcast(tirx.const(factor, "float32"), lanes)
+
     def code(means: Tensor, x: Tensor) -> Iterator[Expr]:
-        sizes = tirx.abs(load(x, 0, lanes)) * tirx.Broadcast(tirx.const(1 / run, "float32"), lanes)
+        sizes = magnitudes(x, 1 / run)
         if lanes % run:
             orders = ([run_start(run, lane // run) + j for lane in range(lanes)] for j in range(run))
             sizes = added_in_pairs([tirx.Shuffle([sizes], order) for order in orders])
         else:
             for distance in (1, 2)[: run // 2]:
                 sizes = sizes + tirx.Shuffle([sizes], [lane ^ distance for lane in range(lanes)])
-        yield tirx.reinterpret(f"int32x{lanes}", sizes)
+        bits = tirx.reinterpret(f"int32x{lanes}", sizes)
+        yield tirx.max(bits, tirx.reinterpret(f"int32x{lanes}", magnitudes(x, share))) if share else bits
+
+    def meaning(x: Tensor, i: Expr) -> Expr:
+        return run_mean(lambda at: x[at], i, run, share)
 
     operands = {"means": ((lanes,), "int32"), "x": ((lanes,), "float32")}
-    return Instruction(f"run_means{run}x{lanes}", operands, lambda x, i: run_mean(lambda at: x[at], i, run), code)
+    return Instruction(f"run_means{run}x{lanes}_{share}", operands, meaning, code)
 
 
 @functools.cache
@@ -200,3 +209,25 @@ def order_inputs(layout: Layout) -> Instruction:
         code=lambda _, q: [tirx.Shuffle([load(q, 0, 32).astype("int8x32")], order)],
         axes=("quad", "input"),
     )
+
+
+@functools.cache
+def find_corrections(layout: Layout, arithmetic: Arithmetic) -> Instruction:
+    """Those of up to a slab. Each sum's activations are put side by side, and then added in pairs."""
+    inputs = math.gcd(layout.span, planes.SLAB)
+    runs = inputs // 4 // arithmetic.quads_in_run(layout)
+    sums = [quads.inputs_of_sum(layout, arithmetic, run, pair) for run in range(runs) for pair in (0, 1)]
+
+    def meaning(q: Tensor, run: Expr, pair: Expr) -> Expr:
+        return quads.correction(layout, arithmetic, lambda input: q[input], run, pair).astype("int16")
+
+    def code(_: Tensor, q: Tensor) -> Iterator[Expr | Statement]:
+        narrow = load(q, 0, inputs).astype(f"int16x{inputs}")
+        values = yield from named(tirx.Shuffle([narrow], list(itertools.chain(*sums))))
+        while (lanes := values.ty.dtype.lanes) > len(sums):
+            even, odd = (tirx.Shuffle([values], list(range(first, lanes, 2))) for first in (0, 1))
+            values = yield from named(even + odd)
+        yield values * splat(-arithmetic.centre(layout), "int16", lanes)
+
+    operands = {"corrections": ((runs, 2), "int16"), "q": ((inputs,), "int32")}
+    return Instruction(f"find_corrections_{layout.id}", operands, meaning, code, axes=("run", "pair"))

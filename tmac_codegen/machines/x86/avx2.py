@@ -4,11 +4,12 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm import tirx
 
 from ...definitions.arithmetic import Arithmetic
-from ...definitions.dot import times
+from ...definitions.dot import times, widened
 from ...definitions.types import Expr, Tensor
 from ...layouts.codes16 import grouped_codes16
 from ...layouts.planes32 import planes32, row_in
@@ -143,19 +144,32 @@ MULTIPLY_PAIRS = Instruction(
 )
 
 
-def _add_pairs(wide: Tensor, sums: Tensor) -> Iterator[Expr]:
-    for row in (0, 8):
-        yield settled(load(wide, row, 8) + vpmaddwd(load(sums, 2 * row, 16), splat(1, "int16", 16)))
+@functools.cache
+def add_pairs(corrects: bool = False, weighs: bool = False) -> Instruction:
+    """Widening is a multiplication anyway, so a sub-scale costs nothing."""
+    operands: dict[str, tuple[tuple[int, ...], str]] = {"wide": ((16,), "int32"), "sums": ((16, 2), "int16")}
+    if corrects:
+        operands["corrections"] = (2,), "int16"
+    if weighs:
+        operands["sub_scales"] = (16,), "uint32"
+
+    def meaning(sums: Tensor, *rest: Any) -> Expr:
+        *more, row, pair = rest
+        return widened(sums[row, pair], more[0][pair] if corrects else None, more[-1][row] if weighs else None, pair)
+
+    def code(wide: Tensor, sums: Tensor, *more: Tensor) -> Iterator[Expr]:
+        for row in (0, 8):
+            narrow = load(sums, 2 * row, 16)
+            if corrects:
+                narrow += tirx.reinterpret("int16x16", as_words(load(more[0], 0, 2), 8))
+            by = load(more[-1], row, 8) if weighs else splat(1, "int16", 16)
+            yield settled(load(wide, row, 8) + vpmaddwd(narrow, by))
+
+    name = "avx2_add_pairs" + "_corrected" * corrects + "_weighed" * weighs
+    return Instruction(name, operands, meaning, code, sums=(2,), axes=("row", "pair"))
 
 
-ADD_PAIRS = Instruction(
-    "avx2_add_pairs",
-    {"wide": ((16,), "int32"), "sums": ((16, 2), "int16")},
-    sums=(2,),
-    meaning=lambda sums, row, pair: sums[row, pair].astype("int32"),
-    code=_add_pairs,
-    axes=("row", "pair"),
-)
+ADD_PAIRS = add_pairs()
 
 
 @functools.cache
@@ -225,4 +239,5 @@ AVX2 = Machine(
     ),
     weigh_totals=meanings.weigh_totals("avx2_weigh_totals", 16, 2, _weigh_totals),
 )
+AVX2_FUSED = replace(AVX2, dot=replace(AVX2.dot, arithmetic=Arithmetic(sum_bits=16, fuses=True), fused_widen=add_pairs))
 AVX_VNNI = replace(AVX2, dot=replace(AVX2.dot, instruction=multiply_quad(8), arithmetic=Arithmetic(), widen=None))
