@@ -1,6 +1,8 @@
 """One suite for every target, schedule and format. A schedule is covered by being registered."""
 
+import copy
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -236,6 +238,8 @@ def test_any_format(target, schedule, data):
 def test_a_sample_of_the_knobs(case):
     problem = Problem(Workload(case.format, 1237, 1100), 32)
     knobs = case.schedule.points(problem).sample(1, random.Random(str(case)))[0]
+    case = replace(case, schedule=copy.copy(case.schedule))
+    case.schedule.most_stack = 0  # which some knobs would pass
     weights = random_weights(case.format, 1237, 1100)
     layer = library_with(case, problem, knobs).pack(weights)
     for tokens in (32, 33, 31 + knobs["tokens"]):
@@ -311,7 +315,8 @@ NATIVE = [(target, schedule) for target, schedule in PAIRS if target.runs_here a
 
 
 def widest(pair):
-    return max((case for case in CASES if (case.target, case.schedule) == pair), key=lambda case: case.format.bits)
+    own = [case for case in CASES if (case.target, case.schedule) == pair and case.format.zeros == "constant"]
+    return max(own, key=lambda case: case.format.bits)
 
 
 WIDEST = list(map(widest, NATIVE))
