@@ -93,13 +93,29 @@ def write_dense(path: Path, shape: Shape) -> None:
     finish(writer)
 
 
+def write_importance(path: Path, shape: Shape) -> None:
+    """An importance matrix in which all inputs count alike. llama-quantize makes no grid without one."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, size in shape.tensors().items():
+        matrices = size[0] if len(size) == 3 else 1
+        writer.add_tensor(f"{name}.in_sum2", np.ones((matrices, size[-1]), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((matrices, 1), np.float32))
+    finish(writer)
+
+
 def write_quantised(path: Path, shape: Shape, mix: str, llama_quantize: Path | str = "llama-quantize") -> None:
     """llama-quantize chooses the types for a narrow model with as many layers and heads, which lends its blocks."""
-    dense, narrow = path.with_suffix(".dense"), path.with_suffix(".narrow")
+    dense, narrow, importance = (path.with_suffix(suffix) for suffix in (".dense", ".narrow", ".importance"))
     hidden, head_size = (256, 8) if shape.head_size else (32 * shape.heads, 0)
     smaller = replace(shape, hidden=hidden, head_size=head_size, experts=min(shape.experts, 16))
-    write_dense(dense, replace(smaller, feed_forward=256, tokens=512))
-    subprocess.run([llama_quantize, dense, narrow, mix], check=True, capture_output=True)
+    smaller = replace(smaller, feed_forward=256, tokens=512)
+    write_dense(dense, smaller)
+    write_importance(importance, smaller)
+    options = ["--imatrix", importance] if mix.upper().startswith(("IQ1", "IQ2", "IQ3")) else []
+    subprocess.run([llama_quantize, *options, dense, narrow, mix], check=True, capture_output=True)
     writer, sizes, random = shape.writer(path), shape.tensors(), np.random.default_rng(0)
     for tensor in gguf.GGUFReader(narrow).tensors:
         in_bytes = gguf.quant_shape_to_byte_shape(sizes[tensor.name], tensor.tensor_type)
@@ -109,8 +125,8 @@ def write_quantised(path: Path, shape: Shape, mix: str, llama_quantize: Path | s
         drawn = pieces.take(random.integers(len(pieces), size=np.prod(in_bytes) // pieces.shape[1]), axis=0)
         writer.add_tensor(tensor.name, drawn.reshape(in_bytes), raw_dtype=tensor.tensor_type)
     finish(writer)
-    dense.unlink()
-    narrow.unlink()
+    for scratch in (dense, narrow, importance):
+        scratch.unlink()
 
 
 if __name__ == "__main__":
