@@ -93,8 +93,11 @@ class Avx2FusedDot(Avx2Dot):
         return super().preference(format, batch) + 1 if batch >= 4 else 0
 
     def layout(self, format: Format) -> Layout:
-        if not self._fuses(layout := super().layout(format)):
-            raise TmacError(f"{self.name} has nothing to fuse in {format.label} as {layout.name}: use avx2-dot")
+        layout = super().layout(format)
+        if format.super_group and format.bits <= 3 and not self._fuses(layout):
+            layout = self.machine.lookup.layout(format)
+        if not self._fuses(layout):
+            raise TmacError(f"{self.name} has nothing to fuse in {format.label}: use avx2-dot")
         return layout
 
     def reads(self, layout: Layout) -> bool:

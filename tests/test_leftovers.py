@@ -82,7 +82,7 @@ def grid_plan(known=(), pins=()):
 
 def tuned_choice(batch, knobs):
     layout = lineup(AVX2, GRID.format).layout.name
-    tuned = winner(problem=Problem(GRID, batch, 1), schedule="avx2-dot", layout=layout, knobs=knobs)
+    tuned = winner(problem=Problem(GRID, batch, 1), schedule="avx2-fused-dot", layout=layout, knobs=knobs)
     choice = [choice for choice in grid_plan([choosing.Winner(tuned, False)]) if choice.batch <= batch][-1]
     return choice.knobs, choice.elastic
 
