@@ -142,6 +142,19 @@ def test_exports_to_one_folder_take_turns(tmp_path):
     assert contents(tmp_path / "out") in alone
 
 
+def test_an_export_that_lands_while_the_folder_is_checked_is_no_stranger(tmp_path, monkeypatch):
+    def exists(path):
+        if path.name == "tmac.h":
+            monkeypatch.undo()
+            tmac.export(WORKLOAD, tmp_path)
+        return os.path.lexists(path)
+
+    with monkeypatch.context() as monkeypatch:
+        monkeypatch.setattr(Path, "exists", exists)
+        folder.check_destination(tmp_path, "tmac", ["tmac.h"])
+    assert (tmp_path / "tmac.h").is_file()
+
+
 @pytest.mark.parametrize("name", ["kernels.json", "libtmac.so", "libtmac.a"])
 @pytest.mark.parametrize("damage", ["emptied", "halved", "edited", "deleted"])
 def test_damage_is_reported_and_exporting_again_mends_it(tmp_path, name, damage):

@@ -154,11 +154,12 @@ def _refuse_to_overwrite(folder: Path, name: str, paths: list[Path]) -> None:
 
     Weights must say so themselves, since not every export writes them, and models' own files have the same name.
     """
+    there = list(filter(Path.exists, paths))  # before the mark is sought, as another export may be moving in
     path = folder / manifest.NAME
     text = "".join(path.read_text(errors="replace").split()) if path.is_file() else ""
     exported = '"generator":"tmac-codegen' in text and f'"name":{json.dumps(name)}' in text
     exported |= (folder / _mark(name)).is_file()
-    for path in filter(Path.exists, paths):
+    for path in there:
         is_weights = path.is_file() and path.suffix == ".safetensors" and path.stat().st_size > 0
         if path.is_dir() or not (store.is_ours(path) if is_weights else exported):
             raise TmacError(f"{path} is not from an export named {name!r}: move it, or export to another folder")
