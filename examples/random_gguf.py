@@ -110,11 +110,13 @@ def write_quantised(path: Path, shape: Shape, mix: str, llama_quantize: Path | s
     """llama-quantize chooses the types for a narrow model with as many layers and heads, which lends its blocks."""
     dense, narrow, importance = (path.with_suffix(suffix) for suffix in (".dense", ".narrow", ".importance"))
     hidden, head_size = (256, 8) if shape.head_size else (32 * shape.heads, 0)
-    smaller = replace(shape, hidden=hidden, head_size=head_size, experts=min(shape.experts, 16))
-    smaller = replace(smaller, feed_forward=256, tokens=512)
+    experts = min(shape.experts, 16)
+    smaller = replace(shape, hidden=hidden, head_size=head_size, experts=experts, feed_forward=256, tokens=512)
     write_dense(dense, smaller)
-    write_importance(importance, smaller)
-    options = ["--imatrix", importance] if mix.upper().startswith(("IQ1", "IQ2", "IQ3")) else []
+    options = []
+    if mix.upper().startswith(("IQ1", "IQ2", "IQ3")):
+        write_importance(importance, smaller)
+        options = ["--imatrix", importance]
     subprocess.run([llama_quantize, *options, dense, narrow, mix], check=True, capture_output=True)
     writer, sizes, random = shape.writer(path), shape.tensors(), np.random.default_rng(0)
     for tensor in gguf.GGUFReader(narrow).tensors:
@@ -126,7 +128,7 @@ def write_quantised(path: Path, shape: Shape, mix: str, llama_quantize: Path | s
         writer.add_tensor(tensor.name, drawn.reshape(in_bytes), raw_dtype=tensor.tensor_type)
     finish(writer)
     for scratch in (dense, narrow, importance):
-        scratch.unlink()
+        scratch.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

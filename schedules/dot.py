@@ -163,8 +163,9 @@ class DotSchedule(Schedule):
 
     def _narrow_sums(self, sch: Scheduler, layout: Layout, unrolled: int, once: Loop | None) -> "Products":
         """Each run of quads is summed in 16 bits, and then widened. `once` is any loop that all tokens share."""
-        unit, corrects, weighs = self.machine.dot, bool(self.machine.dot.arithmetic.centre(layout)), sch.has("dot_by")
-        widen = unit.fused_widen(corrects, weighs) if unit.fused_widen and (corrects or weighs) else unit.widen
+        unit = self.machine.dot
+        corrects, weighs = bool(unit.arithmetic.centre(layout)), unit.arithmetic.weighs(layout)
+        widen = unit.fused_widen(corrects, weighs) if unit.fused_widen else unit.widen
         assert widen
         dot, length = sch.tile("dot", widen), unit.arithmetic.quads_in_run(layout)
         chunk, slab, run = _split_quads(sch, dot.run, length, unrolled)

@@ -145,12 +145,12 @@ def test_exports_to_one_folder_take_turns(tmp_path):
 def test_an_export_that_lands_while_the_folder_is_checked_is_no_stranger(tmp_path, monkeypatch):
     def exists(path):
         if path.name == "tmac.h":
-            monkeypatch.undo()
+            patch.undo()
             tmac.export(WORKLOAD, tmp_path)
         return os.path.lexists(path)
 
-    with monkeypatch.context() as monkeypatch:
-        monkeypatch.setattr(Path, "exists", exists)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "exists", exists)
         folder.check_destination(tmp_path, "tmac", ["tmac.h"])
     assert (tmp_path / "tmac.h").is_file()
 

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..definitions.types import Expr, PrimFunc, Statement
+from ..definitions.types import Expr, Index, PrimFunc, Statement
 from ..runtime.layout import Layout
 from .rewriting import find_all, substitute
 from .scheduling import Loop, Scheduler
@@ -47,6 +47,10 @@ def prefetch_call(address: Expr) -> Statement:
     return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
 
 
+def _prefetch_past(start: Expr, offset: Index) -> Statement:
+    return prefetch_call(tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, offset))
+
+
 def with_prefetches(function: PrimFunc) -> PrimFunc:
     def expanded(loop: tirx.For) -> Statement:
         if _TOKENS_MARK in loop.annotations:
@@ -63,8 +67,7 @@ def _expand_for_tokens(loop: tirx.For) -> Statement:
     calls = []
     for token in range(held, 2 * held):
         start = tirx.address_of(load.source[tile, record, span, loop.loop_var * held + token, 0, 0])
-        for ahead in range(0, span_bytes, CACHE_LINE):
-            calls.append(prefetch_call(tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, ahead)))
+        calls += [_prefetch_past(start, ahead) for ahead in range(0, span_bytes, CACHE_LINE)]
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*calls, loop.body))
 
 
@@ -79,8 +82,8 @@ def _expand(loop: tirx.For) -> Statement:
     start = tirx.address_of(load.source[*outer, step, 0])
 
     def line(ahead: int) -> Statement:
-        address = tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, step * share + distance + ahead)
-        return tirx.IfThenElse(loop.loop_var == ahead // pace, prefetch_call(address), None)
+        call = _prefetch_past(start, step * share + distance + ahead)
+        return tirx.IfThenElse(loop.loop_var == ahead // pace, call, None)
 
     calls = tirx.stmt_seq(*map(line, range(0, int(loop.extent) * pace, CACHE_LINE)))
     for stream in streams:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..runtime.layout import Layout
 from . import planes
-from .rounding import Rounding
+from .rounding import Rounding, zero_in_base
 
 _PLAIN, _BY_PAIRS = Rounding(1, 127), Rounding(2, 63)
 
@@ -92,7 +92,7 @@ class Arithmetic:
         It may wrap around before that, so only the corrected sum has to fit, and a run can be twice as long.
         """
         if self.weighs(layout):  # which leaves no later place for the zero point
-            return int(layout.format.fixed_zero or 0) + self.bias(layout)
+            return zero_in_base(layout, self.bias(layout))
         # Elsewhere it trades a multiplication for an addition, which pays only in a long span of single quads.
         pays = self.fuses and layout.span > planes.SLAB and self._longest_run(layout, 0) == 1
         return (self._largest_byte(layout) + 1) // 2 if pays else 0

@@ -39,7 +39,7 @@ def correction(layout: Layout, arithmetic: Arithmetic, q: Callable[[Index], Expr
 
 
 def precompute(layout: Layout, arithmetic: Arithmetic) -> Definition:
-    rounded = Rounded(layout, workspace(layout, arithmetic), *arithmetic.rounding(layout))
+    rounded = Rounded(layout, workspace(layout, arithmetic), arithmetic.rounding(layout))
     groups = layout.groups // arithmetic.sums_in_span(layout)  # in a sum
 
     def in_order(span: Expr, quad: Expr, input: Expr) -> Expr:

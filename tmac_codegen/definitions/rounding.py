@@ -67,12 +67,13 @@ def zero_in_base(layout: Layout, bias: int = 0) -> int:
 
 
 class Rounded:
-    """Takes the finest unit that keeps to a `Rounding`, whose fields it is given."""
+    """Takes the finest unit that keeps to a `Rounding`."""
 
-    def __init__(self, layout: Layout, workspace: Workspace, run: int, limit: int, cap: int = 0) -> None:
+    def __init__(self, layout: Layout, workspace: Workspace, rounding: Rounding) -> None:
         self._layout, self._workspace, self._spans = layout, workspace, size("spans")
         self._x = x = te.placeholder((self._spans, layout.span), "float32", "x")
-        i, share = axis(layout.span, "input"), Rounding(run, limit, cap).share
+        i = axis(layout.span, "input")
+        run, limit, share = rounding.run, rounding.limit, rounding.share
 
         def unit_of(span: Expr) -> Expr:  # rounded up, so that a denormal unit still keeps q in range
             return tirx.Select(peak[span] == 0, 0.0, tirx.reinterpret("float32", peak[span]) / limit + TINIEST)

@@ -21,7 +21,7 @@ from tvm import tirx
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout
 from .definition import Definition
 from .planes import SLAB
-from .rounding import Rounded, added_in_pairs, by_group, run_start, zero_in_base
+from .rounding import Rounded, Rounding, added_in_pairs, by_group, run_start, zero_in_base
 from .types import Expr, Index
 from .workspace import Workspace
 
@@ -64,7 +64,7 @@ def table_entry(q: Callable[[Expr], Expr], size: int, step: int, table: Expr, en
 
 def precompute(layout: Layout) -> Definition:
     size = layout.table_size
-    rounded = Rounded(layout, workspace(layout), size, largest_mean(size))
+    rounded = Rounded(layout, workspace(layout), Rounding(size, largest_mean(size)))
     low = rounded.sum_by_group("low", lambda q: tirx.min(q, 0))
     top, zero = (1 << layout.format.bits) - 1, zero_in_base(layout)
 
