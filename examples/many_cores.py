@@ -28,7 +28,7 @@ from random_gguf import QWEN3_30B, Shape, write_quantised
 
 import tmac_codegen as tmac
 from tmac_codegen.compiler import toolchain
-from tmac_codegen.exporting.ggml import running
+from tmac_codegen.llama_cpp import running
 from tmac_codegen.models.ggml_types import TYPES
 from tmac_codegen.runtime import Library
 from tmac_codegen.runtime.abi import PRODUCT, aligned_bytes, load_library

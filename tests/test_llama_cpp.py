@@ -17,7 +17,7 @@ import pytest
 from tools import attempt, path_from, run, wine_environment
 
 import tmac_codegen as tmac
-from tmac_codegen.exporting.ggml import running
+from tmac_codegen.llama_cpp import running
 from tmac_codegen.workloads.reference import nmse
 
 pytestmark = pytest.mark.oracle

@@ -7,9 +7,9 @@ from kernel_cases import GENERAL_BOUND, error_against_terms, gaussian, random_we
 
 import tmac_codegen as tmac
 from tmac_codegen import Format, TmacError
-from tmac_codegen.exporting.ggml import running
 from tmac_codegen.exporting.jit import library_for
 from tmac_codegen.knobs import Problem
+from tmac_codegen.llama_cpp import running
 from tmac_codegen.models.ggml_types import TYPES
 from tmac_codegen.planning import choosing
 from tmac_codegen.planning.records import Record

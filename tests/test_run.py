@@ -12,9 +12,9 @@ from stored.making import write_gguf
 from tools import attempt, run
 
 import tmac_codegen as tmac
-from tmac_codegen.bench.saved_logits import SavedLogits
 from tmac_codegen.cli import main
-from tmac_codegen.exporting.ggml import running
+from tmac_codegen.llama_cpp import running
+from tmac_codegen.llama_cpp.saved_logits import SavedLogits
 from tmac_codegen.planning import records
 
 RUN = sys.executable, "-m", "tmac_codegen", "run"
@@ -48,7 +48,7 @@ def test_a_signal_reaches_the_program_itself(number, tmp_path):
 def test_a_second_start_imports_no_compiler():
     run(*RUN, "true")
     imported = attempt(sys.executable, "-X", "importtime", *RUN[1:], "true").stderr
-    assert "tmac_codegen.exporting.ggml.running" in imported
+    assert "tmac_codegen.llama_cpp.running" in imported
     assert " tvm" not in imported
 
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from ..exporting.ggml.running import write_kernels
+from ..llama_cpp.running import write_kernels
 from ..runtime.errors import TmacError
 from . import printing
 

@@ -11,11 +11,11 @@ from ..runtime.errors import TmacError
 from . import printing
 
 if TYPE_CHECKING:
-    from ..bench.whole_models import Comparison
+    from ..llama_cpp.comparing import Comparison
 
 
 def run(options: Namespace) -> None:
-    from ..exporting.ggml import running
+    from ..llama_cpp import running
 
     command = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not command or not command[0]:
@@ -28,14 +28,14 @@ def run(options: Namespace) -> None:
 
 
 def compare(options: Namespace) -> None:
-    from ..bench import whole_models
+    from ..llama_cpp import comparing
 
-    trial = whole_models.Trial(
+    trial = comparing.Trial(
         options.threads, options.prompt, options.tokens, options.rounds, options.text, options.memory
     )
     with printing.bar() as bar:
         task = bar.add_task("Starting", total=None, note="")
-        result = whole_models.compare(
+        result = comparing.compare(
             options.model,
             trial,
             options.llama_cpp,

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..devices.checking import verify
 from ..knobs import Problem, pins_of
 from ..library.linking import link
+from ..llama_cpp.exported import Plugin
 from ..planning import choosing
 from ..planning.contents import Entry
 from ..planning.leftovers import LARGEST_TILE
@@ -20,7 +21,6 @@ from ..runtime.manifest import WEIGHTS_NAME
 from ..schedule import Schedule
 from ..targets import Target, bundle_targets
 from . import folder, model_weights
-from .ggml.exported import Plugin
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from ..exporting.ggml import running
 from ..models.gguf_header import open_gguf
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.pool import default_threads
-from .llama_programs import Programs, find_programs
+from . import running
+from .programs import Programs, find_programs
 
 STOCK, OURS, IK = "stock", "tmac", "ik_llama.cpp"
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...compiler import toolchain
-from ...library.sources import c_source, with_prefix
-from ...runtime.errors import TmacError
-from ...runtime.manifest import WEIGHTS_NAME, library_names
-from ...targets import Target
+from ..compiler import toolchain
+from ..library.sources import c_source, with_prefix
+from ..runtime.errors import TmacError
+from ..runtime.manifest import WEIGHTS_NAME, library_names
+from ..targets import Target
 from .stored_matrices import StoredMatrix
 
 _SOURCES = Path(__file__).parent / "c"

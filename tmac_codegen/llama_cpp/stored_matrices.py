@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...models import Model
-from ...models.folders import parts
-from ...models.gguf_header import open_gguf
-from ...runtime.formats import GGUF_TYPES
-from ...runtime.store import Stored
+from ..models import Model
+from ..models.folders import parts
+from ..models.gguf_header import open_gguf
+from ..runtime.formats import GGUF_TYPES
+from ..runtime.store import Stored
 from .fingerprint import fingerprint
 
 

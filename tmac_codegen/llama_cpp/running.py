@@ -13,17 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ...planning import registry
-from ...planning.memory import check_memory
-from ...runtime import cpu, manifest
-from ...runtime.errors import TmacError
-from ...runtime.files import PathLike, replacing
-from ...runtime.formats import GGUF_TYPES, Format
-from ...storage.cache import cached, generator_digest
-from ...storage.home import digest, writable_cache
-from ...targets import Target, find_target
-from ...workloads import Workload
-from .. import jit
+from ..planning import records, registry
+from ..planning.memory import check_memory
+from ..runtime import cpu, manifest
+from ..runtime.errors import TmacError
+from ..runtime.files import PathLike, replacing
+from ..runtime.formats import GGUF_TYPES, Format
+from ..storage.cache import cached, code_digest, generator_digest
+from ..storage.home import digest, writable_cache
+from ..targets import Target, find_target
+from ..workloads import Workload
 from .fingerprint import fingerprint
 
 _INTERPRETER = (3).to_bytes(4, "little")  # PT_INTERP
@@ -99,10 +98,10 @@ def environment(bundle: PathLike | None = None, memory: float | None = None) -> 
 
 def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int, int], object]) -> None:
     """A checked library for this CPU, and then its fingerprint, which c/on_demand.h checks before loading it."""
-    from ...devices.checking import verify
-    from ...library.catalogue import Catalogue
-    from ...library.linking import link
-    from ...planning import choosing
+    from ..devices.checking import verify
+    from ..library.catalogue import Catalogue
+    from ..library.linking import link
+    from ..planning import choosing
 
     target = find_target("host")
     wanted = registry.Wanted(memory=float(memory) if (memory := os.environ.get(_MEMORY)) else None)
@@ -120,7 +119,10 @@ def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int,
 
 def _on_demand_plugin(target: Target, memory: float | None) -> Path:
     """In a folder for the libraries that it asks for. Tuning, an upgrade or another limit leads to another folder."""
-    key = target.name, jit.state()
+    paths = records.user_logs() + records.shipped_logs()
+    logs = [(str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
+    schedules, their_files = registry.installed_code()
+    key = target.name, cpu.name(), logs, schedules, code_digest(their_files)
     plugin = cached(lambda: _build_plugin(target), "on-demand plug-in", key)
     folder = writable_cache().absolute() / f"run-{digest(generator_digest(), key, memory)}"
     path = folder / "libggml-tmac.so"

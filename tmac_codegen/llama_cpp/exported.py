@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...models import Model
-from ...runtime import cpu
-from ...runtime.errors import TmacError
-from ...runtime.files import PathLike
-from ...runtime.manifest import WEIGHTS_NAME, library_names
-from ...targets import Target
+from ..models import Model
+from ..runtime import cpu
+from ..runtime.errors import TmacError
+from ..runtime.files import PathLike
+from ..runtime.manifest import WEIGHTS_NAME, library_names
+from ..targets import Target
 from . import building, installation
 from .stored_matrices import stored_matrices
 

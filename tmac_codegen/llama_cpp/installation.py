@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ...runtime.errors import TmacError
-from ...runtime.files import PathLike
+from ..runtime.errors import TmacError
+from ..runtime.files import PathLike
 
 _LIBRARY_PLACES = ".", "lib", "lib64", "bin", "build/bin", "lib/ollama", "llama.cpp/build/bin"
 _SOURCE_PLACES = "ggml", "llama.cpp/ggml", "vendor/llama.cpp/ggml"  # the last is in llama-cpp-python's source

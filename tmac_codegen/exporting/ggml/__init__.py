@@ -1,1 +1,0 @@
-"""A plug-in that puts a bundle's kernels into an unmodified llama.cpp."""
