@@ -1,80 +1,45 @@
-/* The two checksums of a file of weights: SHA-256 (FIPS 180-4) for layouts, and zlib's CRC-32 for the weights. */
+/* The CRC-32 that zlib computes, with no instruction that needs a test of the CPU.
+ *
+ * The CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, and so every square of that, up to the one whose
+ * exponents count 64-bit words. A word can therefore be dropped, if it is added to the words 145, 183, 211 and 300 places
+ * later. That takes only vector XORs, and leaves the last 300 words for the usual table. */
 #pragma once
-#include "catalogue.h"
+#include <stddef.h>
+#include <stdint.h>
 
-typedef struct {
-  uint32_t state[8], words[16];
-  uint64_t length;
-} sha256;
+enum { CRC_REACH = 300, CRC_CHUNK = 2048 }; /* in words */
+typedef uint64_t __attribute__((aligned(1), may_alias)) crc_word;
 
-static inline uint32_t turned(uint32_t word, int by) { return word >> by | word << (32 - by); }
-
-static inline void sha256_start(sha256 *s) {
-  static const uint32_t FIRST[8] = {
-      0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-  for (int i = 0; i < 8; i++) s->state[i] = FIRST[i], s->words[i] = s->words[i + 8] = 0;
-  s->length = 0;
+static inline uint32_t crc_of_bytes(const uint32_t *table, uint32_t crc, const uint8_t *bytes, size_t size) {
+  for (size_t i = 0; i < size; i++) crc = crc >> 8 ^ table[(crc ^ bytes[i]) & 0xff];
+  return crc;
 }
 
-static __attribute__((noinline, unused)) void sha256_add(sha256 *s, int byte) {
-  static const uint32_t ROUNDS[64] = {
-      0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
-      0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
-      0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f, 0x4a7484aa, 0x5cb0a9dc, 0x76f988da,
-      0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7, 0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967,
-      0x27b70a85, 0x2e1b2138, 0x4d2c6dfc, 0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85,
-      0xa2bfe8a1, 0xa81a664b, 0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070,
-      0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
-      0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2};
-  uint32_t *w = s->words, v[8];
-  w[s->length / 4 % 16] = w[s->length / 4 % 16] << 8 | (uint8_t)byte;
-  if (++s->length % 64) return;
-  for (int i = 0; i < 8; i++) v[i] = s->state[i];
-  for (int round = 0; round < 64; round++) {
-    const uint32_t early = w[(round + 1) % 16], late = w[(round + 14) % 16], a = v[0], e = v[4];
-    if (round >= 16)
-      w[round % 16] += (turned(early, 7) ^ turned(early, 18) ^ early >> 3) + w[(round + 9) % 16] +
-                       (turned(late, 17) ^ turned(late, 19) ^ late >> 10);
-    const uint32_t sum = v[7] + (turned(e, 6) ^ turned(e, 11) ^ turned(e, 25)) + ((e & v[5]) ^ (~e & v[6])) +
-                         ROUNDS[round] + w[round % 16];
-    const uint32_t rest = (turned(a, 2) ^ turned(a, 13) ^ turned(a, 22)) + ((a & v[1]) ^ (a & v[2]) ^ (v[1] & v[2]));
-    for (int i = 7; i; i--) v[i] = v[i - 1];
-    v[4] += sum, v[0] = sum + rest;
-  }
-  for (int i = 0; i < 8; i++) s->state[i] += v[i];
-}
+/* What a word receives from those dropped before it. `dropped` starts CRC_REACH words earlier. */
+static inline uint64_t crc_carried(const uint64_t *dropped) { return dropped[0] ^ dropped[89] ^ dropped[117] ^ dropped[155]; }
 
-/* The digest's first eight bytes, the first lowest. */
-static inline uint64_t sha256_finish(sha256 *s) {
-  const uint64_t bits = 8 * s->length;
-  for (sha256_add(s, 0x80); s->length % 64 != 56;) sha256_add(s, 0);
-  for (int shift = 56; shift >= 0; shift -= 8) sha256_add(s, (uint8_t)(bits >> shift));
-  return __builtin_bswap64((uint64_t)s->state[0] << 32 | s->state[1]);
-}
-
-/* after[n][byte] is the CRC of a byte that n zeros follow, so sixteen bytes are looked up side by side. */
-typedef struct {
-  uint32_t after[16][256];
-} crc_tables;
-
-static inline void crc_prepare(crc_tables *t) {
+/* Extends `crc`, which is 0 at first, as `zlib.crc32(data, crc)` does. */
+static __attribute__((noinline, unused)) uint32_t crc_add(uint32_t crc, const void *data, size_t size) {
+  uint32_t table[256];
   for (uint32_t byte = 0; byte < 256; byte++) {
-    uint32_t crc = byte;
-    for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
-    t->after[0][byte] = crc;
+    table[byte] = byte;
+    for (int bit = 0; bit < 8; bit++) table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xedb88320 : 0);
   }
-  for (int n = 1; n < 16; n++)
-    for (int byte = 0; byte < 256; byte++)
-      t->after[n][byte] = t->after[n - 1][byte] >> 8 ^ t->after[0][t->after[n - 1][byte] & 0xff];
-}
+  if (size / 8 < CRC_REACH) return ~crc_of_bytes(table, ~crc, data, size);
 
-static __attribute__((noinline, unused)) uint32_t crc_add(const crc_tables *t, uint32_t crc, const uint8_t *data, size_t size) {
-  for (crc = ~crc; size >= 16; data += 16, size -= 16) {
-    const uint32_t first = crc ^ *(const loose_u32 *)data;
-    crc = 0;
-    for (int i = 4; i < 16; i++) crc ^= t->after[15 - i][data[i]];
-    for (int i = 0; i < 4; i++) crc ^= t->after[15 - i][first >> 8 * i & 0xff];
+  const crc_word *words = data;
+  uint64_t dropped[CRC_REACH + CRC_CHUNK];
+  for (int i = 0; i < CRC_REACH; i++) dropped[i] = 0;
+  dropped[0] = ~crc; /* which only the first word receives */
+  for (size_t left = size / 8 - CRC_REACH, count; left; left -= count, words += count) {
+    count = left < CRC_CHUNK ? left : CRC_CHUNK;
+    for (size_t i = 0; i < count; i++) dropped[CRC_REACH + i] = words[i] ^ crc_carried(dropped + i);
+    for (int i = 0; i < CRC_REACH; i++) dropped[i] = dropped[count + i];
   }
-  for (; size; size--) crc = crc >> 8 ^ t->after[0][(crc ^ *data++) & 0xff];
-  return ~crc;
+  for (int i = 0; i < CRC_REACH; i++) { /* these words stay, so they pass nothing on */
+    dropped[CRC_REACH + i] = 0;
+    dropped[i] = words[i] ^ crc_carried(dropped + i);
+  }
+  crc = crc_of_bytes(table, 0, (const uint8_t *)dropped, 8 * CRC_REACH);
+  return ~crc_of_bytes(table, crc, (const uint8_t *)(words + CRC_REACH), size % 8);
 }

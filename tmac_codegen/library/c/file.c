@@ -5,7 +5,7 @@
  *
  * The last checksum is over the layers in sorted order, which would take memory to verify. Each fact has another
  * witness: a layout hashes to its id, a name is there twice, and the shape and id are in the weights' own header. */
-#include "checksums.h"
+#include "sha256.h"
 #include "stored.h"
 
 enum { LATEST_VERSION = 2, MOST_KEYS = 16, LONGEST_KEY = 16, DEEPEST = 3 };

@@ -82,11 +82,9 @@ static __attribute__((noinline)) int is_whole(const tmac_stored *stored, int64_t
   const int64_t size = HEADER_BYTES + blocks * bytes_of_block;
   if (aligned_size(size) != (int64_t)stored->packed_size) return 0;
   const location *at = location_of(stored);
-  crc_tables tables;
-  crc_prepare(&tables);
-  uint32_t crc = crc_add(&tables, 0, stored->packed, size);
-  if (at->bias) crc = crc_add(&tables, crc, at->bias, 4 * stored->outputs);
-  if (at->order) crc = crc_add(&tables, crc, at->order, 4 * stored->inputs);
+  uint32_t crc = crc_add(0, stored->packed, size);
+  if (at->bias) crc = crc_add(crc, at->bias, 4 * stored->outputs);
+  if (at->order) crc = crc_add(crc, at->order, 4 * stored->inputs);
   return crc == at->crc;
 }
 
