@@ -1,7 +1,5 @@
 """The three schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
-from dataclasses import replace
-
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON
 from tmac_codegen.runtime.formats import Format
@@ -27,34 +25,29 @@ class NeonLookup(LookupSchedule):
 class NeonWideningDot(DotSchedule):
     name, machine, targets, estimated = "neon-widening-dot", NEON, ("neon",), True
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 20
-
-
-def _repays_expanding(format: Format, batch: int) -> bool:
-    """Whether a batch of a format that lookup could take is quicker with its planes put back together."""
-    return format.bits >= 4 or bool(format.grid) or (format.bits > 1 and batch >= 16)
+    def leaves_to_lookup(self, format: Format) -> bool:
+        return True
 
 
 class NeonDot(DotSchedule):
     name, machine, targets, estimated = "neon-dot", DOTPROD, with_feature("asimddp"), True
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 60 if _repays_expanding(format, batch) else 20
+    def leaves_to_lookup(self, format: Format) -> bool:
+        return format.bits < 4 and not format.grid
+
+    def first_batch_on_planes(self, format: Format) -> int | None:
+        return 16 if format.bits > 1 else None
 
 
 class _NarrowMatrixDot(NeonDot):
-    """For what the matrix product leaves over. It reads the same workspace, so it expands to the same bytes."""
+    """For what the matrix product leaves over. It reads the same workspace, so it has the same plan."""
 
-    machine = replace(I8MM, matrix=None)
+    accumulations = "centred", "plain"
 
 
 class NeonMatrixDot(MatrixSchedule):
     name, machine, targets, estimated = "neon-matrix-dot", I8MM, with_feature("i8mm"), True
-    narrow = _NarrowMatrixDot()
-
-    def preference(self, format: Format, batch: int) -> int:
-        return super().preference(format, batch) if _repays_expanding(format, batch) else 0
+    narrow, accumulations = _NarrowMatrixDot(), _NarrowMatrixDot.accumulations
 
     def heuristic(self, problem: Problem) -> Knobs:
         """Where each short group is scaled in floats, two streams share the work of pairing up its tokens."""

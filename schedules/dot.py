@@ -11,9 +11,10 @@ for tile, block, span:                           for tile, block, span:
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
-from tmac_codegen.compiler.prefetching import Reads, prefetch, prefetch_tokens
+from tmac_codegen import decoders
+from tmac_codegen.compiler.prefetching import prefetch, prefetch_tokens
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
 from tmac_codegen.compiler.steps import (
     largest_divisor,
@@ -23,21 +24,22 @@ from tmac_codegen.compiler.steps import (
     unroll,
     vectorize,
 )
-from tmac_codegen.definitions import dot, planes, quads
+from tmac_codegen.decoders.decoder import Decoder, Turns
+from tmac_codegen.definitions import dot, quads
+from tmac_codegen.definitions.accumulation import Accumulation
 from tmac_codegen.definitions.definition import Definition
 from tmac_codegen.knobs import Knobs, Problem
-from tmac_codegen.layouts.grids16 import grids16, whole_grids16, wide_grids16
 from tmac_codegen.machines import portable
 from tmac_codegen.machines.machine import Machine
+from tmac_codegen.machines.plans import plans
 from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
-from tmac_codegen.schedule import PANEL_INPUTS, Schedule, makes
+from tmac_codegen.schedule import PANEL_INPUTS, Schedule, serves
 
 from . import weighing
-from .expanding import SLAB_QUADS, expand, expand_span, goes_by_slabs, unpack_slabs
+from .expanding import expand, unpack_span
 
-ROWS = 16  # of every layout that it reads
 STACK_BYTES = 24 << 10  # for a tile's y, its sums and its expanded codes, by an estimate that spares compiling
 
 
@@ -51,6 +53,7 @@ class Nest(NamedTuple):
 
 class DotSchedule(Schedule):
     machine: Machine
+    accumulations: ClassVar[Sequence[str]] = ("plain",)  # it takes the first of these plans that a layout has
     other_planes: ClassVar[Sequence[Callable[[Format], Layout]]] = ()  # that its targets use, beside its machine's
     knobs: ClassVar[Mapping[str, Sequence[int]]] = {
         "streams": (1, 2, 3, 4),
@@ -63,46 +66,62 @@ class DotSchedule(Schedule):
     }
     most_stack = 30 << 10  # tmac.h promises 32 KB, and the driver needs the rest
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 60 if format.bits >= 4 else 20
+    def first_batch(self, format: Format) -> int | None:
+        return self.first_batch_on_planes(format) if self.leaves_to_lookup(format) and self._planes(format) else 1
+
+    def leaves_to_lookup(self, format: Format) -> bool:
+        """Whether lookup decodes one token faster, if it can. The weights are then stored as its planes."""
+        return format.bits < 4
+
+    def first_batch_on_planes(self, format: Format) -> int | None:
+        """The batch that repays putting the planes back together."""
+        return None
+
+    def _planes(self, format: Format) -> list[Layout]:
+        kinds = [*([self.machine.lookup.layout] if self.machine.lookup else []), *self.other_planes]
+        return [layout for kind in kinds if (layout := serves(kind, format))]
 
     def layout(self, format: Format) -> Layout:
-        for_grids = grids16 if self.machine.dot.has_long_tables else whole_grids16
-        layout = (for_grids if format.grid else self.machine.dot.layout)(format)
-        if not self.machine.dot.arithmetic.can_multiply(layout):
-            raise TmacError(f"{format.label} has no kernel: its values are too far apart for {self.name}")
-        return layout
+        """Of a grid's layouts, the smallest."""
+        return min(self.layouts(format), key=lambda layout: layout.record_bytes)
 
     def layouts(self, format: Format) -> list[Layout]:
-        own = self.layout(format)
-        if not own.table:
-            return [own]
-        wide = wide_grids16(format)
-        is_quick = self.machine.dot.has_long_tables and len(own.table.entries) <= 256
-        return [own, wide] if is_quick else [wide, own]
+        own = decoders.layouts_for(format, self.machine)
+        if not self._plans(own[0]):
+            raise TmacError(f"{format.label} has no kernel: its values are too far apart for {self.name}")
+        return own
 
     def reads(self, layout: Layout) -> bool:
         """Also a lookup's planes, if they come in whole slabs."""
-        if not planes.has_planes(layout):
-            return super().reads(layout)
-        is_known = any(makes(each, layout) for each in (self.machine.lookup.layout, *self.other_planes))
-        return is_known and layout.span % planes.SLAB == 0 and self.machine.dot.arithmetic.can_multiply(layout)
+        if layout in self._planes(layout.format):
+            return layout.span % decoders.decoder_for(layout).slab == 0 and bool(self._plans(layout))
+        return super().reads(layout)
+
+    def _plans(self, layout: Layout) -> list[Accumulation]:
+        allowed = plans(decoders.decoder_for(layout), self.machine.dot)
+        return [allowed[name] for name in self.accumulations if name in allowed]
+
+    def plan(self, layout: Layout) -> Accumulation:
+        return self._plans(layout)[0]
+
+    def decoder(self, layout: Layout) -> Decoder:
+        return cast(Decoder, self.plan(layout).decoder)
 
     def define_precompute(self, layout: Layout) -> Definition:
-        return quads.precompute(layout, self.machine.dot.arithmetic)
+        return quads.precompute(self.plan(layout))
 
     def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
-        return dot.accumulate(layout, knobs["streams"], knobs["tokens"], self.machine.dot.arithmetic)
+        return dot.accumulate(self.plan(layout), knobs["streams"], knobs["tokens"])
 
     def span_bytes(self, layout: Layout) -> int:
-        return quads.workspace(layout, self.machine.dot.arithmetic).span_bytes
+        return quads.workspace(self.plan(layout)).span_bytes
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
-        streams, tokens, held = knobs["streams"], knobs["tokens"], knobs["held"]
-        if tokens != held and (held == 1 or tokens % held or streams * ROWS * (8 * tokens + 128) > STACK_BYTES):
+        streams, tokens, held, rows = knobs["streams"], knobs["tokens"], knobs["held"], self.machine.dot.rows
+        if tokens != held and (held == 1 or tokens % held or streams * rows * (8 * tokens + 128) > STACK_BYTES):
             return False
         together = 1 if self.machine.dot.widen else streams  # with narrow sums, the streams take turns
-        return self.machine.can_hold(together * held * ROWS, 32) and super().allows(problem, knobs)
+        return self.machine.can_hold(together * held * rows, 32) and super().allows(problem, knobs)
 
     def is_elastic(self, knobs: Knobs) -> bool:
         return knobs["tokens"] > knobs["held"] == 2
@@ -117,63 +136,67 @@ class DotSchedule(Schedule):
         return Knobs(streams=1, tokens=tokens, held=held, prefetch=1024, unroll=unroll, panel=32)
 
     def precompute(self, sch: Scheduler, layout: Layout) -> None:
-        rounding = self.machine.dot.arithmetic.rounding(layout)
-        round_by_spans(sch, rounding.run, self.machine.lanes("float32"), share=rounding.share)
-        if layout.table or planes.has_planes(layout):
-            unroll(sch, sch.tile("bytes", portable.order_inputs(layout)).quad)
-            sch.use_instruction("bytes")
+        plan = self.plan(layout)
+        round_by_spans(sch, plan.rounding.run, self.machine.lanes("float32"), share=plan.rounding.share)
+        ordered = quads.activations(plan)
+        if plan.decoder.reach > 4:
+            unroll(sch, sch.tile(ordered, portable.order_inputs(plan.decoder, sch.dtype(ordered))).quad)
+            sch.use_instruction(ordered)
         else:
-            vectorize(sch, "bytes", 16)
-        if sch.has("corrections"):
-            sch.tile("corrections", portable.find_corrections(layout, self.machine.dot.arithmetic))
+            vectorize(sch, ordered, 16)
+        if plan.centre:
+            sch.tile("corrections", portable.find_corrections(plan))
             sch.use_instruction("corrections")
 
     def accumulate(self, sch: Scheduler, layout: Layout, knobs: Knobs) -> None:
-        shared, by_slabs = knobs["tokens"] > knobs["held"], goes_by_slabs(sch)
-        turn = planes.SLAB if by_slabs else layout.step
+        plan, decoder, machine = self.plan(layout), self.decoder(layout), self.machine
+        shared, turn = knobs["tokens"] > knobs["held"], decoder.slab or layout.step
         unrolled = turn // 4 * largest_divisor(layout.span // turn, knobs["unroll"])  # quads
         with self.scaling_by_tokens(sch, layout, knobs["held"], unrolled, shared) as nest:
-            if sch.has("partial"):
+            if plan.stint:
                 products = self._narrow_sums(sch, layout, unrolled, nest.span if shared else None)
             else:
-                products = self._wide_sums(sch, unrolled)
+                products = self._wide_sums(sch, layout, unrolled)
             if shared:
-                reads = expand_span(sch, layout, self.machine, nest.span)
+                reads = unpack_span(sch, decoder, machine, nest.span, expand(sch, decoder, machine, nest.span))
             else:
-                unroll(sch, expand(sch, layout, self.machine, products.rows))
-                reads = Reads(products.quad, 4 * products.quads_a_turn / layout.step)
-            if by_slabs and not shared:
-                reads = unpack_slabs(sch, layout, self.machine, nest.slab or products.slab, nest.span)
+                unroll(sch, expand(sch, decoder, machine, products.rows))
+                turns = Turns(nest.span, nest.slab or products.slab, products.quad, products.quads_a_turn)
+                reads = decoder.unpack(sch, machine, turns)
             products.finish()
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
         if shared and self.prefetches_tokens(layout, knobs):
-            prefetch_tokens(sch, nest.turn, knobs["held"], self.span_bytes(layout))
+            prefetch_tokens(sch, nest.turn, quads.activations(plan), knobs["held"], self.span_bytes(layout))
 
-    def _wide_sums(self, sch: Scheduler, unrolled: int) -> "Products":
-        instruction = self.machine.dot.instruction
-        dot, depth = sch.tile("dot", instruction), instruction.extents["quad"]
-        chunk, slab, quad = _split_quads(sch, dot.quad, depth, unrolled)
-        sch.reorder(chunk, slab, quad, dot.stream, dot.row, dot.token, dot.group)
+    def _wide_sums(self, sch: Scheduler, layout: Layout, unrolled: int) -> "Products":
+        shorts = self.machine.dot.multiply_shorts if self.plan(layout).shorts else None
+        instruction = shorts or self.machine.dot.instruction
+        dot, depth = sch.tile("dot", instruction), instruction.extents.get("quad", 1)
+        chunk, slab, quad = self._split_quads(sch, layout, dot.quad, depth, unrolled)
+        # With shorts, the streams take turns by spans, as their sums would not fit in registers together.
+        order = (
+            [dot.stream, chunk, slab, quad, dot.row, dot.pair] if shorts else [chunk, slab, quad, dot.stream, dot.row]
+        )
+        sch.reorder(*order, dot.token, dot.group)
 
         def finish() -> None:
             sum_with_instruction(sch, "dot", chunk, self.machine.lanes("int32"))
-            unroll(sch, slab, quad, dot.stream, dot.row, dot.token)
+            unroll(sch, *(loop for loop in order if loop is not chunk), dot.token)
 
         return Products(slab, quad, depth, dot.row, finish)
 
     def _narrow_sums(self, sch: Scheduler, layout: Layout, unrolled: int, once: Loop | None) -> "Products":
-        """Each run of quads is summed in 16 bits, and then widened. `once` is any loop that all tokens share."""
-        unit = self.machine.dot
-        corrects, weighs = bool(unit.arithmetic.centre(layout)), unit.arithmetic.weighs(layout)
-        widen = unit.fused_widen(corrects, weighs) if unit.fused_widen else unit.widen
+        """Each stint of quads is summed in 16 bits, and then widened. `once` is any loop that all tokens share."""
+        unit, plan = self.machine.dot, self.plan(layout)
+        widen = unit.fused_widen(bool(plan.centre), plan.weighs) if unit.fused_widen else unit.widen
         assert widen
-        dot, length = sch.tile("dot", widen), unit.arithmetic.quads_in_run(layout)
-        chunk, slab, run = _split_quads(sch, dot.run, length, unrolled)
+        dot = sch.tile("dot", widen)
+        chunk, slab, run = self._split_quads(sch, layout, dot.run, plan.stint, unrolled)
         # In a prompt, each 16 rows take the whole span, as LLVM would spill the activations that more rows share.
         order = [chunk, slab, dot.stream, run]
-        order = [dot.row, *order] if weighs and once else [*order, dot.row]
+        order = [dot.row, *order] if plan.weighs and once else [*order, dot.row]
         sch.reorder(*order, dot.token, dot.group)
-        if weighs:
+        if plan.weighs:
             weighing.unpack(sch, "dot", once or run, self.machine, fewest_lanes=1)
         sch.place("partial", order[-1])
         partial = sch.tile("partial", unit.instruction)
@@ -184,8 +207,14 @@ class DotSchedule(Schedule):
             sum_with_instruction(sch, "dot", chunk, self.machine.lanes("int32"))
             unroll(sch, slab, dot.stream, run, dot.row, dot.token, partial.quad, partial.token)
 
-        reads = (partial.quad, 1) if 4 * length >= layout.step else (run, length)
+        reads = (partial.quad, 1) if 4 * plan.stint >= layout.step else (run, plan.stint)
         return Products(slab, *reads, partial.quad, finish)
+
+    def _split_quads(self, sch: Scheduler, layout: Layout, loop: Loop, quads_a_turn: int, unrolled: int) -> list[Loop]:
+        """Into a loop that stays, and two to be unrolled: over the decoder's slabs, if any, and within one."""
+        turns, slab = largest_divisor(sch.extent(loop), max(1, unrolled // quads_a_turn)), self.decoder(layout).slab
+        inner = min(turns, max(1, slab // 4 // quads_a_turn)) if slab else turns
+        return sch.split(loop, [None, turns // inner, inner])
 
     @contextmanager
     def scaling_by_tokens(
@@ -208,7 +237,7 @@ class DotSchedule(Schedule):
                 yield Nest(span, turn, None)
                 return
             scaled = weighing.by_groups(sch, "scaled", turn)
-            chunk, slab, group = _split_quads(sch, scaled.group, layout.format.group // 4, unrolled)
+            chunk, slab, group = self._split_quads(sch, layout, scaled.group, layout.format.group // 4, unrolled)
             sch.reorder(chunk, slab, group, scaled.stream, scaled.token, scaled.row)
             sch.place("dot", group)
             yield Nest(span, turn, slab)
@@ -224,10 +253,3 @@ class Products(NamedTuple):
     quads_a_turn: int
     rows: Loop  # the innermost that all tokens share
     finish: Callable[[], None]  # to be called once the codes' expansion is placed
-
-
-def _split_quads(sch: Scheduler, loop: Loop, quads_a_turn: int, unrolled: int) -> list[Loop]:
-    """Into a loop that stays, and two to be unrolled: over slabs, if the codes go by them, and within one."""
-    turns = largest_divisor(sch.extent(loop), max(1, unrolled // quads_a_turn))
-    inner = min(turns, max(1, SLAB_QUADS // quads_a_turn)) if goes_by_slabs(sch) else turns
-    return sch.split(loop, [None, turns // inner, inner])

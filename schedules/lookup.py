@@ -46,19 +46,24 @@ class LookupSchedule(Schedule):
         "panel_inputs": PANEL_INPUTS,
     }
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 50
+    @property
+    def lookup(self) -> Lookup:
+        assert self.machine.lookup
+        return self.machine.lookup
+
+    def first_batch(self, format: Format) -> int | None:
+        return 0
 
     def table_size(self, format: Format) -> int:
         """The inputs whose sums a table holds, from 2 to 6."""
         return USUAL_TABLE_SIZE
 
     def layout(self, format: Format) -> Layout:
-        return self.machine.lookup.of_size(self.table_size(format)).layout(format)
+        return self.lookup.of_size(self.table_size(format)).layout(format)
 
     def unit(self, layout: Layout) -> Lookup:
         """The machine's lookup for a layout's tables."""
-        return self.machine.lookup.of_size(layout.table_size)
+        return self.lookup.of_size(layout.table_size)
 
     def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
         unit = self.unit(layout)
@@ -69,8 +74,8 @@ class LookupSchedule(Schedule):
         return knobs.get("held", knobs["streams"])
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
-        sums = self.held(knobs) * knobs["tokens"] * self.machine.lookup.layout(Format(2, 128)).rows
-        fits = self.machine.can_hold(sums, self.machine.lookup.sum_bits)
+        sums = self.held(knobs) * knobs["tokens"] * self.lookup.layout(Format(2, 128)).rows
+        fits = self.machine.can_hold(sums, self.lookup.sum_bits)
         return fits and knobs["streams"] % self.held(knobs) == 0 and super().allows(problem, knobs)
 
     def heuristic(self, problem: Problem) -> Knobs:
@@ -113,7 +118,7 @@ class LookupSchedule(Schedule):
             sch.tile("product", instruction)
             sch.use_instruction("product")
         else:
-            vectorize(sch, "product", self.machine.vector_bytes * 8 // self.machine.lookup.sum_bits)
+            vectorize(sch, "product", self.machine.vector_bytes * 8 // self.lookup.sum_bits)
 
     def _whole_span(self, sch: Scheduler, layout: Layout, knobs: Knobs, span: Loop) -> Reads:
         steps = largest_divisor(layout.steps, knobs["unroll"])
@@ -130,7 +135,7 @@ class LookupSchedule(Schedule):
         return Reads(step, instruction.extents["step"])
 
     def _by_groups(self, sch: Scheduler, layout: Layout, knobs: Knobs, span: Loop) -> Reads:
-        machine, weigh = self.machine, self.machine.lookup.weigh_sums
+        machine, weigh = self.machine, self.lookup.weigh_sums
         self.order_rows(sch, layout, "product")
         scaled = weighing.by_groups(sch, "scaled", span, weigh)
         turn, stream = sch.split(scaled.stream, [None, self.held(knobs)])
@@ -138,7 +143,7 @@ class LookupSchedule(Schedule):
         sch.place("product", scaled.token)
         vectorize(sch, "product", machine.lanes("int16"), depth=2)
 
-        instruction = machine.lookup.instruction(layout, layout.steps // layout.groups, knobs["tokens"])
+        instruction = self.lookup.instruction(layout, layout.steps // layout.groups, knobs["tokens"])
         sch.place("found", turn)
         found = sch.tile("found", instruction)
         sch.reorder(found.group, found.step, found.stream, found.token, found.row)

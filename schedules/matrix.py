@@ -24,7 +24,7 @@ from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import PANEL_INPUTS, Schedule
 
 from .dot import DotSchedule
-from .expanding import SLAB_QUADS, expand, expand_span, goes_by_slabs, unpack_slabs
+from .expanding import expand, unpack_span
 
 SHORT_SPAN = 64  # inputs. Up to this, sums are scaled as the instruction leaves them, without parting their tokens.
 
@@ -45,8 +45,10 @@ class MatrixSchedule(DotSchedule):
         assert self.machine.matrix
         return self.machine.matrix
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 80 if batch >= self.matrix.fewest_tokens else 0
+    def first_batch(self, format: Format) -> int | None:
+        """Once its tile is full, wherever the dot product would be used."""
+        first = self.narrow.first_batch(format)
+        return None if first is None else max(first, self.matrix.fewest_tokens)
 
     def layouts(self, format: Format) -> list[Layout]:
         return self.narrow.layouts(format)
@@ -74,11 +76,11 @@ class MatrixSchedule(DotSchedule):
             self.narrow.accumulate(sch, layout, knobs)
             return
         machine, held = self.machine, min(knobs["tokens"], self.matrix.most_tokens)
-        quads, weave = machine.dot.arithmetic.quads_alike(layout), self.matrix.weave
+        quads, weave = self.plan(layout).quads_alike, self.matrix.weave
         woven = _woven(sch, weave) if weave else ""
         abreast = self.matrix.abreast if layout.groups == 1 and layout.span <= SHORT_SPAN else 1
         with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True, abreast=abreast) as (span, _, _):
-            reads = self._weave(sch, layout, woven, span) if woven else expand_span(sch, layout, machine, span)
+            reads = self._expand_span(sch, layout, woven, span)
             instruction = self.matrix.instruction(knobs["streams"], held, quads)
             dot = sch.tile("dot", instruction)
             unroll(sch, dot.row)
@@ -87,21 +89,16 @@ class MatrixSchedule(DotSchedule):
             sum_with_instruction(sch, "dot", dot.stream, machine.lanes("int32"))
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
 
-    def _weave(self, sch: Scheduler, layout: Layout, woven: str, span: Loop) -> Reads:
-        """Expands a span's codes, and weaves each set of quads as it comes."""
-        assert self.matrix.weave
+    def _expand_span(self, sch: Scheduler, layout: Layout, woven: str, span: Loop) -> Reads:
+        """If the instruction wants them `woven`, each set of quads is woven as it comes."""
+        decoder, machine, weave = self.decoder(layout), self.machine, self.matrix.weave
+        if not weave:
+            return unpack_span(sch, decoder, machine, span, expand(sch, decoder, machine, span))
         sch.place(woven, span)
-        sets, count = sch.tile(woven, self.matrix.weave).set, self.matrix.weave.extents["quad"]
-        if goes_by_slabs(sch):
-            _, slab, sets = sch.split(sets, [None, 1, SLAB_QUADS // count])
-            unroll(sch, slab, expand(sch, layout, self.machine, sets))
-            reads = unpack_slabs(sch, layout, self.machine, slab, span)
-        else:
-            unroll(sch, expand(sch, layout, self.machine, sets))
-            reads = Reads(sets, 4 * count / layout.step)
+        sets = sch.tile(woven, weave).set
+        unroll(sch, expand(sch, decoder, machine, sets))
         sch.use_instruction(woven)
-        unroll(sch, sets)
-        return reads
+        return unpack_span(sch, decoder, machine, span, sets, weave.extents["quad"])
 
 
 def _woven(sch: Scheduler, weave: Instruction) -> str:

@@ -1,15 +1,18 @@
-"""The three schedules on x86. Their preferences and untuned knobs come from timings."""
+"""The three schedules on x86. Their first batches and untuned knobs come from timings."""
 
 import copy
 from typing import ClassVar
 
+from tmac_codegen.decoders import layouts_for
 from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.layouts.planes32 import planes32
 from tmac_codegen.machines.x86.amx import AMX
-from tmac_codegen.machines.x86.avx2 import AVX2, AVX2_FUSED, AVX_VNNI
+from tmac_codegen.machines.x86.avx2 import AVX2, AVX_VNNI
 from tmac_codegen.machines.x86.avx512 import AVX512, AVX512_VNNI
 from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
+from tmac_codegen.schedule import serves
 from tmac_codegen.targets import Target, with_feature
 
 from .dot import DotSchedule
@@ -19,6 +22,11 @@ from .matrix import MatrixSchedule
 _PREFETCH = (0, 256, 512, 1024, 2048, 4096, 8192)
 _WIDE = {"streams": (1, 2, 3, 4, 6, 8), "prefetch": _PREFETCH}
 _VNNI_KNOBS = {**DotSchedule.knobs, **_WIDE, "tokens": (*range(1, 9), 16, 32, 48, 64), "held": tuple(range(1, 9))}
+
+
+def _like_q3_k(format: Format) -> bool:
+    """Three planes and sub-scales are the most work for lookup, so prompts in such formats go to a dot product."""
+    return format.bits == 3 and bool(format.super_group)
 
 
 def _for_a_grid_without_long_tables(batch: int) -> Knobs:
@@ -36,9 +44,6 @@ class Avx2Lookup(LookupSchedule):
         "tokens": (1, 2, 3, 4, 5),
         "panel": (4, 8, 16, 48, 4096),
     }
-
-    def preference(self, format: Format, batch: int) -> int:
-        return 25
 
     def heuristic(self, problem: Problem) -> Knobs:
         two_levels = bool(problem.workload.format.super_group)  # whose code is long, and each stream repeats it
@@ -59,9 +64,6 @@ class Avx2Dot(DotSchedule):
         "tokens": (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64),
         "held": (1, 2, 3, 4, 5, 6),
     }
-
-    def preference(self, format: Format, batch: int) -> int:
-        return 50 if format.bits >= 4 else 10
 
     def heuristic(self, problem: Problem) -> Knobs:
         format, batch = problem.workload.format, problem.batch
@@ -84,27 +86,23 @@ class Avx2Dot(DotSchedule):
 class Avx2FusedDot(Avx2Dot):
     """Widens its sums half as often, and weighs them as it does. A few tokens don't repay preparing for that."""
 
-    name, machine = "avx2-fused-dot", AVX2_FUSED
+    name, accumulations = "avx2-fused-dot", ("fused",)
     knobs: ClassVar = {**Avx2Dot.knobs, "tokens": Avx2Dot.knobs["tokens"][1:]}
 
-    def preference(self, format: Format, batch: int) -> int:
-        if format.bits == 3 and format.super_group and batch >= 16:  # which repays putting its planes together
-            return 30
-        return super().preference(format, batch) + 1 if batch >= 4 else 0
+    def first_batch(self, format: Format) -> int | None:
+        first = super().first_batch(format)
+        return None if first is None else max(first, 4)
 
-    def layout(self, format: Format) -> Layout:
-        layout = super().layout(format)
-        if format.super_group and format.bits <= 3 and not self._fuses(layout):
-            layout = self.machine.lookup.layout(format)
-        if not self._fuses(layout):
+    def first_batch_on_planes(self, format: Format) -> int | None:
+        return 16 if _like_q3_k(format) else None
+
+    def layouts(self, format: Format) -> list[Layout]:
+        offered = layouts_for(format, self.machine)
+        if format.super_group and format.bits <= 3 and not self._plans(offered[0]):
+            offered = self._planes(format)
+        if not (offered and self._plans(offered[0])):
             raise TmacError(f"{self.name} has nothing to fuse in {format.label}: use avx2-dot")
-        return layout
-
-    def reads(self, layout: Layout) -> bool:
-        return super().reads(layout) and self._fuses(layout)
-
-    def _fuses(self, layout: Layout) -> bool:
-        return self.machine.dot.arithmetic.weighs(layout) or bool(self.machine.dot.arithmetic.centre(layout))
+        return offered
 
     def prefetches_tokens(self, layout: Layout, knobs: Knobs) -> bool:
         return knobs["tokens"] > 32 and layout.span >= 128
@@ -121,8 +119,8 @@ class Avx2FusedDot(Avx2Dot):
 class AvxVnniDot(DotSchedule):
     name, machine, targets, knobs = "avx-vnni-dot", AVX_VNNI, ("avx-vnni",), _VNNI_KNOBS
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 60 if format.bits >= (4 if format.super_group else 3) else 20
+    def leaves_to_lookup(self, format: Format) -> bool:
+        return format.bits <= 2 or _like_q3_k(format)
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.workload.format.grid:
@@ -137,9 +135,6 @@ class Avx512Lookup(LookupSchedule):
     name, machine, targets = "avx512-lookup", AVX512, with_feature("avx512vbmi")
     knobs: ClassVar = {**LookupSchedule.knobs, **_WIDE, "tokens": (*range(1, 9), 16), "unroll": (1, 2, 4)}
 
-    def preference(self, format: Format, batch: int) -> int:
-        return 70 if format.bits <= 2 or format.super_group else 30
-
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.batch == 1:
             return Knobs(streams=4, tokens=1, prefetch=2048, unroll=2, panel=96)
@@ -152,12 +147,15 @@ class Avx512Lookup(LookupSchedule):
 
 class Avx512Dot(DotSchedule):
     name, machine, targets, knobs = "avx512-dot", AVX512, with_feature("avx512_vnni"), _VNNI_KNOBS
-    other_planes = (AVX2.lookup.layout,)
+    other_planes = (planes32,)
 
-    def preference(self, format: Format, batch: int) -> int:
-        if format.bits == 3 and format.super_group and batch >= 16:  # which repays folding its sub-scales in
-            return 75
-        return 60 if format.bits > 1 else 20
+    def leaves_to_lookup(self, format: Format) -> bool:
+        """Without VBMI, lookup has only AVX2's narrower vectors."""
+        is_wide = self.machine.lookup and serves(self.machine.lookup.layout, format)
+        return format.bits == 1 or bool(is_wide and (format.bits == 2 or format.super_group))
+
+    def first_batch_on_planes(self, format: Format) -> int | None:
+        return 16 if _like_q3_k(format) else None
 
     def on(self, target: Target) -> "Avx512Dot":
         """Without VBMI, a long table is looked up as with AVX2."""
@@ -186,6 +184,10 @@ class AmxDot(MatrixSchedule):
     knobs: ClassVar = {**MatrixSchedule.knobs, "streams": (2,), "tokens": (16, 32), "prefetch": _PREFETCH}
     untuned_prefetch = 512
     estimated = True
+
+    def first_batch(self, format: Format) -> int | None:
+        """Tiles are so much faster that they repay putting any planes back together."""
+        return self.matrix.fewest_tokens
 
 
 avx2_lookup, avx2_dot, avx2_fused_dot, avx_vnni_dot = Avx2Lookup(), Avx2Dot(), Avx2FusedDot(), AvxVnniDot()

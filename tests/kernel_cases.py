@@ -134,7 +134,7 @@ def on_this_machine(case):
 
 def library_files(case, batch=None):
     """With the kernels for one token and for a batch. By default, its size varies from case to case."""
-    sizes = [size for size in BATCH_RANGES[1:] if case.schedule.preference(case.format, size)] or BATCH_RANGES[1:]
+    sizes = [size for size in BATCH_RANGES[1:] if size >= (case.schedule.first_batch(case.format) or 0)]
     batches = 1, batch or Random(str(case)).choice([*sizes, sizes[-1]])
     problems = (Problem(Workload(case.format, 512, 1024), batch) for batch in batches)
     choices = [Choice(problem.batch, case.schedule, case.schedule.heuristic(problem), "") for problem in problems]

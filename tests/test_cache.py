@@ -45,8 +45,8 @@ from tmac_schedules.x86 import avx2_lookup as built_in
 from numbers_of.mine import DISTANCE
 
 class Mine(type(built_in)):
-    def preference(self, format, batch):
-        return 1000
+    def first_batch(self, format):
+        return 1
 
     def heuristic(self, problem):
         return built_in.heuristic(problem).but(prefetch=DISTANCE)

@@ -39,8 +39,8 @@ class LaptopLookup(LookupSchedule):
     name, targets = "laptop-lookup", ("laptop",)
     machine = replace(AVX2, lookup=Lookup(byte_planes, lookup, portable.build_tables(4, 8, 32), sum_bits=16))
 
-    def preference(self, format, batch):
-        return 100
+    def first_batch(self, format):
+        return 1
 
 schedule = LaptopLookup()
 """

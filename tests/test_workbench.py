@@ -176,8 +176,8 @@ def test_a_lossy_schedule_is_chosen_only_by_name(monkeypatch):
     class Lossy(Panels):
         name, lossy = "lossy", 1e-2
 
-        def preference(self, format, batch):
-            return 1000
+        def first_batch(self, format):
+            return 1
 
     monkeypatch.setattr(registry, "installed", lambda real=registry.installed: [Lossy(), *real()])
     rivals = registry.lineup(tmac.targets.TARGETS["avx2"], tmac.Format.parse("w2g128z"))

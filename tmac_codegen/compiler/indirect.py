@@ -4,8 +4,8 @@ import tvm
 import tvm_ffi
 
 from ..definitions.definition import FURTHER
+from ..definitions.rewriting import find_all
 from ..definitions.types import Expr, PrimFunc
-from .rewriting import find_all
 
 
 def has_indirect_loads(function: PrimFunc) -> bool:

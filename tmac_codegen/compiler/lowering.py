@@ -7,13 +7,13 @@ import tvm
 from tvm import s_tir, tirx
 
 from ..definitions.definition import Definition, View
+from ..definitions.rewriting import substitute
 from ..definitions.types import Expr, PrimFunc
 from ..machines.target import Target, architecture
 from .halves import without_float16
 from .indirect import has_indirect_loads, with_indirect_loads
 from .overlapping import with_overlaps
 from .prefetching import with_prefetches
-from .rewriting import substitute
 from .stack import with_aligned_stack
 from .stopping_early import stopping_early
 
@@ -76,7 +76,8 @@ def lower(
     )
     if elastic:
         module[symbol] = stopping_early(definition, module[symbol])
-    module[symbol] = _with_pointers(definition, with_overlaps(with_prefetches(with_indirect_loads(module[symbol]))))
+    function = with_overlaps(with_prefetches(definition, with_indirect_loads(module[symbol])))
+    module[symbol] = _with_pointers(definition, function)
     module = _apply(
         module,
         loops.FlattenBuffer(),

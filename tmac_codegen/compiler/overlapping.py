@@ -10,8 +10,8 @@ The CPU then runs both at once, and what `make` stores has reached the cache by 
 import tvm_ffi
 from tvm import tirx
 
+from ..definitions.rewriting import find_all, substitute
 from ..definitions.types import Index, PrimFunc, Statement
-from .rewriting import find_all, substitute
 from .scheduling import Loop, Scheduler
 
 _MARK = "tmac.overlap"

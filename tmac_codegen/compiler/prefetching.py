@@ -3,13 +3,15 @@
 import math
 from typing import NamedTuple
 
-import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ..definitions.definition import Definition
+from ..definitions.operands import operand_name
+from ..definitions.rewriting import find_all, substitute
 from ..definitions.types import Expr, Index, PrimFunc, Statement
 from ..runtime.layout import Layout
-from .rewriting import find_all, substitute
+from .arguments import Access, Arguments
 from .scheduling import Loop, Scheduler
 
 CACHE_LINE = 64
@@ -31,16 +33,19 @@ def prefetch(sch: Scheduler, steps: Loop, layout: Layout, distance: int, steps_a
     Mark the loop last, since other steps rebuild loops and drop their marks.
     """
     share = math.ceil((layout.own_bytes("record") / layout.spans + layout.own_bytes("span")) / layout.steps)
+    pace = math.ceil((layout.own_bytes("step") + share) * steps_a_turn)  # bytes in a turn
+    first = next(piece for piece in layout.pieces if piece.field in ("codes", "symbols"))
     if distance:
-        sch.annotate(steps, _MARK, f"{math.ceil((layout.own_bytes('step') + share) * steps_a_turn)} {share} {distance}")
+        sch.annotate(steps, _MARK, f"{operand_name(layout, first)} {pace} {share} {distance}")
 
 
-def prefetch_tokens(sch: Scheduler, turns: Loop, held: int, span_bytes: int) -> None:
+def prefetch_tokens(sch: Scheduler, turns: Loop, part: str, held: int, span_bytes: int) -> None:
     """Makes `turns`, a loop over `held` tokens at a time, prefetch the span of the workspace that its next turn reads.
 
+    `part` is the workspace's first.
     A wide tile reads from more places than the hardware's own prefetcher follows. Mark this loop last, too.
     """
-    sch.annotate(turns, _TOKENS_MARK, f"{held} {span_bytes}")
+    sch.annotate(turns, _TOKENS_MARK, f"{part} {held} {span_bytes}")
 
 
 def prefetch_call(address: Expr) -> Statement:
@@ -51,42 +56,41 @@ def _prefetch_past(start: Expr, offset: Index) -> Statement:
     return prefetch_call(tirx.call_intrin(start.ty, "tirx.handle_add_byte_offset", start, offset))
 
 
-def with_prefetches(function: PrimFunc) -> PrimFunc:
+def with_prefetches(definition: Definition, function: PrimFunc) -> PrimFunc:
+    arguments = Arguments(definition, function)
+
     def expanded(loop: tirx.For) -> Statement:
-        if _TOKENS_MARK in loop.annotations:
-            return _expand_for_tokens(loop)
-        return _expand(loop) if _MARK in loop.annotations else loop
+        for mark, pointer, calls in ((_MARK, "weights", _for_weights), (_TOKENS_MARK, "workspace", _for_tokens)):
+            if mark in loop.annotations:
+                name, *numbers = str(loop.annotations[mark]).split()
+                read = next(each for each in arguments.reads(loop.body, pointer) if each.view.tensor.name == name)
+                body = tirx.stmt_seq(calls(loop, read, *map(int, numbers)), loop.body)
+                return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+        return loop
 
     return tvm_ffi.structural_map(function, (tirx.For, expanded))
 
 
-def _expand_for_tokens(loop: tirx.For) -> Statement:
-    held, span_bytes = map(int, str(loop.annotations[_TOKENS_MARK]).split())
-    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name == "bytes")
-    tile, record, span, *_ = load.indices
-    calls = []
-    for token in range(held, 2 * held):
-        start = tirx.address_of(load.source[tile, record, span, loop.loop_var * held + token, 0, 0])
-        calls += [_prefetch_past(start, ahead) for ahead in range(0, span_bytes, CACHE_LINE)]
-    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*calls, loop.body))
+def _for_tokens(loop: tirx.For, read: Access, *numbers: int) -> Statement:
+    held, span_bytes = numbers
+    starts = (tirx.address_of(read.first(token=loop.loop_var * held + token)) for token in range(held, 2 * held))
+    return tirx.stmt_seq(*(_prefetch_past(start, at) for start in starts for at in range(0, span_bytes, CACHE_LINE)))
 
 
-def _expand(loop: tirx.For) -> Statement:
-    pace, share, distance = map(int, str(loop.annotations[_MARK]).split())
-    load = next(load for load in find_all(tvm.ir.TensorLoad, loop.body) if load.source.name in ("codes", "symbols"))
+def _for_weights(loop: tirx.For, read: Access, *numbers: int) -> Statement:
+    pace, share, distance = numbers
     inner = {each.loop_var: each for each in find_all(tirx.For, loop)}
-    streams = [inner.pop(variable) for variable in find_all(tirx.Var, load.indices[0]) if variable in inner]
-    *outer, step, _ = (
-        substitute(index, {variable: each.min for variable, each in inner.items()}) for index in load.indices
-    )
-    start = tirx.address_of(load.source[*outer, step, 0])
+    streams = [inner.pop(variable) for variable in find_all(tirx.Var, read.named["stream"]) if variable in inner]
+    firsts = {variable: each.min for variable, each in inner.items()}
+    at = {name: substitute(index, firsts) for name, index in read.named.items()}
+    start = tirx.address_of(read.first(**at))
 
     def line(ahead: int) -> Statement:
-        call = _prefetch_past(start, step * share + distance + ahead)
+        call = _prefetch_past(start, at.get("step", at["span"]) * share + distance + ahead)
         return tirx.IfThenElse(loop.loop_var == ahead // pace, call, None)
 
     calls = tirx.stmt_seq(*map(line, range(0, int(loop.extent) * pace, CACHE_LINE)))
     for stream in streams:
         copy = tirx.Var("stream", "int64")
         calls = tirx.For(copy, stream.min, stream.extent, stream.kind, substitute(calls, {stream.loop_var: copy}))
-    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(calls, loop.body))
+    return calls

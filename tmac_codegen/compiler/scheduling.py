@@ -6,11 +6,11 @@ from typing import Any, Protocol, TypeAlias
 
 from tvm import s_tir, tirx
 
+from ..definitions.resuming import EARLIER
+from ..definitions.rewriting import find_all
 from ..definitions.types import Expr, Index, PrimFunc
 from ..machines.instruction import Instruction
 from ..runtime.errors import TmacError
-from .resuming import EARLIER
-from .rewriting import find_all
 from .sampling import Decisions
 
 

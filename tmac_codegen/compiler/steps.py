@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ..definitions.planes import SLAB
 from ..definitions.types import Expr
+from ..layouts.fields import SLAB
 from ..machines import portable
 from ..machines.instruction import Instruction
 from .scheduling import Loop, Scheduler, Stage

@@ -9,33 +9,26 @@ import tvm_ffi
 from tvm import tirx
 
 from ..definitions.definition import Definition
-from ..definitions.types import Expr, PrimFunc, Statement, Tensor
+from ..definitions.rewriting import find_all, substitute
+from ..definitions.types import Expr, PrimFunc, Statement
 from ..runtime.errors import TmacError
-from .rewriting import find_all, substitute
-
-_WORKSPACE_TOKEN, _Y_TOKEN = 3, 1  # the axes, as `Operands` orders them
+from .arguments import Arguments
 
 
 def stopping_early(definition: Definition, function: PrimFunc) -> PrimFunc:
     """For plain loops whose buffers have their sizes already."""
-    count = next(each for each in function.params if each.name == "tiles")
-    pointers = [(buffer, view.pointer) for buffer, view in zip(function.params, definition.views, strict=False)]
-
-    def lies_in(pointer: str, buffer: Tensor) -> bool:
-        return any(name == pointer and each.same_as(buffer) for each, name in pointers)
+    count, arguments = next(each for each in function.params if each.name == "tiles"), Arguments(definition, function)
 
     def tokens_read(body: Statement) -> list[Expr]:
-        loads = find_all(tvm.ir.TensorLoad, body)
-        return [each.indices[_WORKSPACE_TOKEN] for each in loads if lies_in("workspace", each.source)]
+        return [access.named["token"] for access in arguments.reads(body, "workspace")]
 
     def clamped(load: tvm.ir.TensorLoad) -> Expr:
-        if not lies_in("workspace", load.source):
+        access = arguments.access(load.source, load.indices)
+        if not access or access.view.pointer != "workspace":
             return load
-        indices = list(load.indices)
-        token = indices[_WORKSPACE_TOKEN]
+        token = access.named["token"]
         # A pair's first token is left alone, so that LLVM steps its address and doesn't multiply.
-        indices[_WORKSPACE_TOKEN] = tirx.Select(token % 2 == 0, token, tirx.min(token, count - 1))
-        return load.source[*indices]
+        return access.moved(token=tirx.Select(token % 2 == 0, token, tirx.min(token, count - 1)))
 
     def shortened(loop: tirx.For) -> Statement:
         if loop.extent.same_as(count):
@@ -43,7 +36,8 @@ def stopping_early(definition: Definition, function: PrimFunc) -> PrimFunc:
         return _with_extent(loop, (count + 1) // 2) if _takes_pairs(loop, tokens_read(loop.body)) else loop
 
     def guarded(store: tirx.BufferStore) -> Statement:
-        return tirx.IfThenElse(store.indices[_Y_TOKEN] < count, store, None) if lies_in("y", store.buffer) else store
+        output = arguments.access(store.buffer, store.indices)
+        return tirx.IfThenElse(output.named["token"] < count, store, None) if output else store
 
     pairs = [loop for loop in find_all(tirx.For, function.body) if _takes_pairs(loop, tokens_read(loop.body))]
     if sum(len(tokens_read(loop.body)) for loop in pairs) != len(tokens_read(function.body)):

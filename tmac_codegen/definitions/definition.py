@@ -18,12 +18,14 @@ class View:
     """A tensor that lies `offset` bytes behind a pointer argument.
 
     `strides` are those of its leading axes, in elements. The other axes are dense.
+    `axes` names the leading axes, for the passes that need to find one.
     """
 
     tensor: Tensor
     pointer: str
     offset: Index = 0
     strides: Sequence[Index] = ()
+    axes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator
 
 from tvm import te, tirx
 
+from ..layouts.fields import SLAB
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout, Piece
 from . import scaling, tables
 from .definition import Definition, axis, looked_up, nibble
 from .operands import At, Operands
-from .planes import SLAB
 from .rounding import run_start
 from .types import Expr, Index
 

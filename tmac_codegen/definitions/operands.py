@@ -6,7 +6,7 @@
 
 The weights are `streams` streams of `blocks` blocks, one after another. The batch is `tiles` tiles of `tokens`,
 whose workspaces lie `token_lines` cache lines apart. The last two arguments are for a kernel that takes only some of a
-block's records in a call: see `compiler/resuming.py`.
+block's records in a call: see `resuming.py`.
 """
 
 import functools
@@ -40,6 +40,11 @@ class At(NamedTuple):
     def weights(self) -> tuple[Index, ...]:
         """The axes of a stage that depends on the weights alone."""
         return self.block, self.record, self.span, self.stream
+
+
+def operand_name(layout: Layout, piece: Piece) -> str:
+    """The name of the tensor through which a kernel reads a piece: `codes`, `codes1` and so on."""
+    return f"{piece.field}{layout.pieces_of(piece.field).index(piece) or ''}"
 
 
 class Operands:
@@ -83,13 +88,14 @@ class Operands:
             tensor = te.placeholder((self.tiles, self.records, self.layout.spans, self.tokens, *shape), dtype, part)
             view, line = self._workspace.view(tensor, self.layout.spans, 1), 64 // np.dtype(dtype).itemsize
             token = self.token_lines * line
-            self._views[part] = replace(view, strides=[token * self.tokens, *view.strides, token])
+            strides = [token * self.tokens, *view.strides, token]
+            self._views[part] = replace(view, strides=strides, axes=("tile", "record", "span", "token"))
         return tirx.convert(self._views[part].tensor[at.tile, at.record, at.span, at.token, *index])
 
     def words(self, piece: Piece, dtype: str, at: At, word: Index, step: Index = 0) -> Expr:
         """A word of a piece of the weights."""
         layout, depth = self.layout, LEVELS.index(piece.per)
-        name = f"{piece.field}{layout.pieces_of(piece.field).index(piece) or ''}"
+        name = operand_name(layout, piece)
         if name not in self._views:
             width = int(dtype.lstrip("uintfloa")) // 8
             counts = (self.streams, self.blocks, *(self.records, layout.spans, layout.steps)[:depth])
@@ -97,7 +103,7 @@ class Operands:
             inner = [nbytes // width for nbytes in (layout.record_bytes, layout.span_bytes, layout.own_bytes("step"))]
             block = self.records * inner[0] + layout.own_bytes("block") // width
             strides: list[Index] = [self.blocks * block, block, *inner[:depth]]
-            self._views[name] = View(tensor, "weights", layout.offset(piece), strides)
+            self._views[name] = View(tensor, "weights", layout.offset(piece), strides, ("stream", *LEVELS[: depth + 1]))
         return self._views[name].tensor[at.stream, at.block, *(at.record, at.span, step)[:depth], word]
 
     def integer(self, field: Field, dtype: str, at: At, row: Index, item: Index = 0, step: Index = 0) -> Expr:
@@ -145,7 +151,8 @@ class Operands:
             return te.sum(term(at, row) * self.workspace("unit", at), [record, span])
 
         y = te.compute((self.tiles, self.tokens, self.streams, self.blocks, self.layout.rows), output, "y")
-        views = [*self._views.values(), View(y, "y", 0, [self.y_stride * self.tokens, self.y_stride])]
+        strides = [self.y_stride * self.tokens, self.y_stride]
+        views = [*self._views.values(), View(y, "y", 0, strides, ("tile", "token", "stream", "block", "row"))]
         scalars = [self.blocks, self.records, self.tiles, self.token_lines, self.y_stride, self.zero]
         scalars += map(size, ("first", "all_records"))
         return Definition(("weights", "workspace", "y", "constants"), scalars, views, self._constants)

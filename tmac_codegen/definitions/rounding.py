@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from tvm import te, tirx
 
+from ..layouts.fields import SLAB
 from ..runtime.layout import Layout
 from .definition import Definition, View, axis, size
-from .planes import SLAB
 from .types import Expr, Index, Tensor
 from .workspace import Workspace
 
@@ -26,6 +26,16 @@ class Rounding(NamedTuple):
     run: int
     limit: int
     cap: int = 0
+
+    @property
+    def largest_total(self) -> int:
+        """The greatest Σ|q| over a run. Each activation may be rounded up by a half."""
+        return self.run * self.limit + self.run // 2
+
+    @property
+    def largest(self) -> int:
+        """The greatest |q|."""
+        return self.cap or self.largest_total
 
     @property
     def share(self) -> float:

@@ -18,9 +18,9 @@ from typing import Any
 
 from tvm import tirx
 
+from ..layouts.fields import SLAB
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout
 from .definition import Definition
-from .planes import SLAB
 from .rounding import Rounded, Rounding, added_in_pairs, by_group, run_start, zero_in_base
 from .types import Expr, Index
 from .workspace import Workspace

@@ -11,8 +11,8 @@ from tvm import tirx
 
 from ..compiler.indirect import with_indirect_loads
 from ..compiler.lowering import llvm_target, strides_of
-from ..compiler.rewriting import substitute
 from ..definitions.definition import Definition, View
+from ..definitions.rewriting import substitute
 from ..definitions.types import PrimFunc
 from ..knobs import Knobs, Problem
 from ..library.linking import link

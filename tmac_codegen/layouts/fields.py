@@ -6,6 +6,7 @@ from ..runtime.layout import Field, Level, Piece, digits
 
 # Activations share a scale across a span. Past 128 inputs, that would be less accurate than llama.cpp's int8.
 LONGEST_SPAN = 128
+SLAB = 32  # the inputs for which a row has one 32-bit word of each plane
 
 
 def require_plain_values(format: Format) -> None:

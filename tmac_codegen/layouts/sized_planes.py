@@ -17,10 +17,9 @@ run down through them. Indices are cut from those bits in order. With tables of 
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
 from ..runtime.layout import Layout, Piece, digits
-from .fields import LONGEST_SPAN, best_span, require_plain_values, scales_and_zeros
+from .fields import LONGEST_SPAN, SLAB, best_span, require_plain_values, scales_and_zeros
 
 SIZES = 2, 3, 5, 6
-SLAB = 32
 
 
 def sized_planes(format: Format, size: int, rows: int, slabs: int, sum_bits: int) -> Layout:

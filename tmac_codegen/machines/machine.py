@@ -1,7 +1,8 @@
 """A machine: all that the lookup, dot and matrix schedules need to know of a CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -40,19 +41,38 @@ class Lookup:
 
 
 @dataclass(frozen=True)
+class LongLookup:
+    """A CPU's lookup in a constant table of over 16 bytes. `code(table, low, high)` takes the indices' two bytes."""
+
+    name: str
+    code: Callable[[Sequence[int], Expr, Expr], Expr]
+    lanes: int
+    most_entries: int  # past which loading each entry from memory is quicker
+
+
+@dataclass(frozen=True, eq=False)
 class Dot:
-    """A CPU's byte dot product."""
+    """A CPU's byte dot product. `plans.py` works out how its instructions can be put together."""
 
     layout: Callable[[Format], Layout]
     instruction: Instruction
     look_up_codebook: Instruction
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
-    widen: Instruction | None = None  # adds up pairs of 16-bit sums
-    has_long_tables: bool = False  # whether looking a grid up is quicker than reading its levels from memory
+    widen: Instruction | None = None  # adds each row's 16-bit sums to its 32-bit sum
+    fused_widen: Callable[[bool, bool], Instruction] | None = None  # the same, given whether it corrects and weighs
+    multiply_shorts: Instruction | None = None  # a dot product of 16-bit numbers
+    long_lookup: LongLookup | None = None
     has_bit_fields: bool = False  # whether one scalar operation takes any byte out of a word
-    look_up_grid: Callable[[Layout], Instruction | None] = lambda layout: None  # with none, entries are loaded singly
-    # For an arithmetic that `fuses`: like `widen`, given whether it also corrects the sums, and whether it weighs them.
-    fused_widen: Callable[[bool, bool], Instruction] | None = None
+
+    @cached_property
+    def rows(self) -> int:
+        """In a block of its own layout."""
+        return self.layout(Format(4, 32)).rows
+
+    @property
+    def has_long_tables(self) -> bool:
+        """Whether it looks up tables as long as llama.cpp's grids in registers."""
+        return bool(self.long_lookup and self.long_lookup.most_entries >= 256)
 
 
 @dataclass(frozen=True)
@@ -68,11 +88,11 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Machine:
-    """Where an optional instruction is left out, LLVM's own vector operations do its work."""
+    """It lists only what the CPU has. Without an optional instruction, LLVM's own vector operations do the work."""
 
     vector_bytes: int
     registers: int
-    lookup: Lookup
+    lookup: Lookup | None
     dot: Dot
     matrix: Matrix | None = None
     weigh_totals: Instruction | None = None  # multiplies what all rows share by each row's sub-scales

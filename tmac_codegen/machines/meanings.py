@@ -3,19 +3,16 @@
 The code is handed the operands in the order listed. See `Instruction` for what it yields.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from tvm import tirx
-
-from ..definitions import grids
 from ..definitions import lookup as lookups
 from ..definitions.definition import looked_up, nibble
 from ..definitions.dot import times
 from ..definitions.tables import count, table_entry
-from ..definitions.types import Expr, Statement, Tensor
+from ..definitions.types import Expr, Tensor
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout
-from .instruction import Code, Instruction, load, named, splat
+from .instruction import Code, Instruction
 
 
 def build_tables(name: str, inputs: int, code: Code, size: int = USUAL_TABLE_SIZE) -> Instruction:
@@ -69,46 +66,6 @@ def look_up_codebook(name: str, rows: int, code: Code) -> Instruction:
     return Instruction(name, operands, meaning, code, (16,), axes=("row", "input", "entry"))
 
 
-def look_up_grid(
-    name: str, layout: Layout, lanes: int, look_up: Callable[[Sequence[int], Expr, Expr], Expr]
-) -> Instruction:
-    """Turns a chunk of symbols into levels. `look_up(table, low, high)` takes the bytes of `lanes` indices."""
-    table = grids.table_of(layout)
-    tables = [[entry >> 8 * byte & 255 for entry in table.entries] for byte in range(table.entry_bytes)]
-
-    def code(levels: Tensor, symbols: Tensor, *_: Tensor) -> Iterator[Expr | Statement]:
-        found: list[list[Expr]] = []
-        for start in range(0, grids.CHUNK, lanes):
-            whole = load(symbols, start, lanes).astype(f"uint16x{lanes}")
-            low = yield from named(whole.astype(f"uint8x{lanes}"))
-            high = yield from named((whole >> splat(8, "uint16", lanes)).astype(f"uint8x{lanes}"))
-            found.append([])
-            for each in tables:
-                found[-1].append((yield from named(look_up(each, low, high))))
-        for half in range(table.entry_bytes):  # each 16 bytes interleave their low halves, and then their high halves
-            order = [at // 16 * 16 + 8 * half + at % 16 // 2 + at % 2 * lanes for at in range(lanes)]
-            for parts in found:
-                yield tirx.reinterpret(f"uint32x{lanes // 4}", tirx.Shuffle(parts, order) if parts[1:] else parts[0])
-
-    return expand_symbols(name, layout, code)
-
-
-def expand_symbols(name: str, layout: Layout, code: Code) -> Instruction:
-    """`code(levels, symbols, *entries)` turns a chunk of symbols into levels."""
-    table = grids.table_of(layout)
-
-    def meaning(symbols: Tensor, *rest: Any) -> Expr:
-        *entries, half, row = rest
-        return grids.levels_of(layout, lambda place: symbols[place], entries, half, row)
-
-    operands = {
-        "levels": ((table.entry_bytes, layout.rows), "uint32"),
-        "symbols": ((grids.CHUNK,), grids.symbol_type(table)),
-        **{f"entries{place}": ((1,), "uint32") for place in range(4 // table.entry_bytes)},
-    }
-    return Instruction(f"{name}_{layout.id}", operands, meaning, code, axes=("half", "row"))
-
-
 def dot(name: str, rows: int, quads: int, signed: bool, code: Code) -> Instruction:
     """`code(sums, codes, q)` multiplies some quads of some rows by one token."""
 
@@ -117,6 +74,16 @@ def dot(name: str, rows: int, quads: int, signed: bool, code: Code) -> Instructi
 
     operands = {"sums": ((rows,), "int32"), "codes": ((quads, rows, 4), "uint8"), "q": ((quads, 4), "int8")}
     return Instruction(name, operands, meaning, code, (quads, 4), axes=("row", "quad", "input"))
+
+
+def multiply_shorts(name: str, rows: int, code: Code) -> Instruction:
+    """`code(sums, codes, q)` multiplies two inputs of some rows by one token, all as 16-bit numbers."""
+
+    def meaning(codes: Tensor, q: Tensor, row: Expr, input: Expr) -> Expr:
+        return times(codes[row, input], q[input], signed=False)
+
+    operands = {"sums": ((rows,), "int32"), "codes": ((rows, 2), "int16"), "q": ((2,), "int16")}
+    return Instruction(name, operands, meaning, code, (2,), axes=("row", "input"))
 
 
 def weigh_totals(name: str, rows: int, groups: int, code: Code) -> Instruction:

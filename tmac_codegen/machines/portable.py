@@ -4,19 +4,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from tvm import tirx
 
-from ..definitions import grids, planes, quads, tables
-from ..definitions.arithmetic import Arithmetic
-from ..definitions.codes import byte_of, input_of
+from ..definitions import quads, tables
+from ..definitions.accumulation import Accumulation
+from ..definitions.decoder import Decoding
 from ..definitions.rounding import added_in_pairs, run_mean, run_start
 from ..definitions.types import Expr, Statement, Tensor
+from ..layouts.fields import SLAB
 from ..layouts.sized_planes import sized_planes
-from ..runtime.layout import Layout, Piece
+from ..runtime.layout import Layout
 from . import meanings
-from .instruction import Instruction, load, named, settled, splat, store
+from .instruction import Instruction, load, named, settled, splat
 from .machine import Lookup
 
 
@@ -51,7 +51,7 @@ def build_tables(size: int, inputs: int, lanes: int) -> Instruction:
     places = list(itertools.product(range(tables.count(size, inputs)), range(1 << size)))
 
     def source(table: int, entry: int, j: int) -> int:
-        if j < -planes.SLAB % size and tables.is_last(size, inputs, table):
+        if j < -SLAB % size and tables.is_last(size, inputs, table):
             return 2 * inputs
         return (entry >> j & 1) * inputs + tables.first_input(size, inputs, table) + j
 
@@ -77,7 +77,7 @@ def lookup_by_rows(name: str, rows: int, look_up: Callable[[Tensor, int, int, Ex
             total = splat(0, "uint16", rows)
             for plane in reversed(range(layout.format.bits)):
                 total += total
-                for table in range(-(-planes.SLAB // size)):
+                for table in range(-(-SLAB // size)):
                     byte, shift = divmod(run_start(size, table), 8)
                     index = load(codes, (4 * plane + byte) * rows, rows) >> splat(shift, "uint8", rows)
                     if shift + size > 8:
@@ -93,7 +93,7 @@ def lookup_by_rows(name: str, rows: int, look_up: Callable[[Tensor, int, int, Ex
     @functools.cache
     def resized(size: int) -> Lookup:
         layout = functools.partial(sized_planes, size=size, rows=rows, slabs=1, sum_bits=16)
-        return Lookup(layout, instruction, build_tables(size, planes.SLAB, rows), sum_bits=16)
+        return Lookup(layout, instruction, build_tables(size, SLAB, rows), sum_bits=16)
 
     return resized
 
@@ -143,83 +143,46 @@ def negative_total(count: int) -> Instruction:
 
 
 @functools.cache
-def bytes_of_words(rows: int, addend: int) -> Instruction:
-    def code(quad: Tensor, words: Tensor) -> Iterator[Expr]:
-        yield tirx.reinterpret(f"uint8x{4 * rows}", load(words, 0, rows)) + splat(addend % 256, "uint8", 4 * rows)
+def shorts_of_bytes(rows: int) -> Instruction:
+    """Widens a quad of some rows to 16 bits: all their first two inputs, and then all their last two."""
 
-    operands = {"quad": ((rows, 4), "uint8"), "words": ((rows,), "uint32")}
-    name, axes = f"bytes_of_words{rows}_{addend}", ("row", "input")
-    return Instruction(name, operands, lambda words, row, input: byte_of(words[row], input, addend), code, axes=axes)
+    def code(shorts: Tensor, codes: Tensor) -> Iterator[Expr]:
+        sources, zero = [load(codes, 0, 4 * rows), splat(0, "uint8", 4 * rows)], 4 * rows
+        for pair in (0, 1):
+            order = [zero if at % 2 else at // 4 * 4 + 2 * pair + at % 4 // 2 for at in range(4 * rows)]
+            yield tirx.reinterpret(f"int16x{2 * rows}", tirx.Shuffle(sources, order))
 
-
-@functools.cache
-def gather_planes(layout: Layout, piece: Piece) -> Instruction:
-    """Puts each row's four bytes of a slab side by side, for every plane of a piece."""
-    steps, count = planes.SLAB // layout.step, piece.extent("bit")
-
-    def meaning(codes: Tensor, plane: Expr, row: Expr) -> Expr:
-        return planes.word_of(layout, piece, lambda step, byte: codes[step, byte], plane, row)
-
-    def code(words: Tensor, codes: Tensor) -> Iterator[Expr]:
-        for plane, first in itertools.product(range(count), range(0, layout.rows, 16)):
-            places = [each for row in range(first, first + 16) for each in planes.places(layout, piece, plane, row)]
-            start, end = min(byte for _, byte in places) // 32 * 32, max(byte for _, byte in places) // 32 * 32 + 32
-            sources = [load(codes, step * piece.nbytes + start, end - start) for step in range(steps)]
-            order = [step * (end - start) + byte - start for step, byte in places]
-            yield tirx.reinterpret("uint32x16", tirx.Shuffle(sources, order))
-
-    operands = {"words": ((count, layout.rows), "uint32"), "codes": ((steps, piece.nbytes), "uint8")}
-    name = f"gather_{layout.id}_{piece.first_bit}"
-    return Instruction(name, operands, meaning, code, axes=("plane", "row"))
-
-
-@functools.cache
-def load_entries(layout: Layout, in_fours: bool) -> Instruction:
-    """Looks a chunk's symbols up with scalar loads. Those set its pace, so it may read small symbols `in_fours`."""
-    table = grids.table_of(layout)
-    count = 4 if in_fours and grids.symbol_type(table) == "uint8" else 1
-
-    def code(levels: Tensor, symbols: Tensor, *entries: Tensor) -> Iterator[Expr | Statement]:
-        words: dict[int, Expr] = {}
-        piece = layout.pieces_of("symbols")[0]
-
-        def symbol(place: Any) -> Expr:
-            word = words[place // count]
-            return (
-                tirx.reinterpret("uint32", word) >> planes.word(place % 4 * 8) & planes.word(255) if count > 1 else word
-            )
-
-        for row, half in itertools.product(range(layout.rows), range(table.entry_bytes)):
-            places = (piece.locate(8, row, half * len(entries) + number)[0] for number in range(len(entries)))
-            for word in sorted({place // count for place in places} - words.keys()):
-                words[word] = yield from named(load(symbols, word * count, count))
-            yield store(levels, half * layout.rows + row, grids.levels_of(layout, symbol, entries, half, row))
-
-    return meanings.expand_symbols(f"load_entries{count}", layout, code)
-
-
-@functools.cache
-def order_inputs(layout: Layout) -> Instruction:
-    """Narrows a slab of rounded activations to bytes, in the order in which the layout's codes expand."""
-    order = [input_of(layout, quad, place) for quad in range(8) for place in range(4)]
     return Instruction(
-        f"order_inputs_{layout.id}",
-        {"bytes": ((8, 4), "int8"), "q": ((32,), "int32")},
-        meaning=lambda q, quad, input: q[input_of(layout, quad, input)].astype("int8"),
-        code=lambda _, q: [tirx.Shuffle([load(q, 0, 32).astype("int8x32")], order)],
+        f"shorts_of_bytes{rows}",
+        {"shorts": ((2, rows, 2), "int16"), "codes": ((rows, 4), "uint8")},
+        meaning=lambda codes, pair, row, input: codes[row, 2 * pair + input].astype("int16"),
+        code=code,
+        axes=("pair", "row", "input"),
+    )
+
+
+@functools.cache
+def order_inputs(decoder: Decoding, dtype: str) -> Instruction:
+    """Narrows a slab of rounded activations, and puts them in the order in which the codes expand."""
+    order = [decoder.input_of(quad, place) for quad in range(8) for place in range(4)]
+    return Instruction(
+        f"order_inputs_{decoder.layout.id}_{dtype}",
+        {"ordered": ((8, 4), dtype), "q": ((32,), "int32")},
+        meaning=lambda q, quad, input: q[decoder.input_of(quad, input)].astype(dtype),
+        code=lambda _, q: [tirx.Shuffle([load(q, 0, 32).astype(f"{dtype}x32")], order)],
         axes=("quad", "input"),
     )
 
 
 @functools.cache
-def find_corrections(layout: Layout, arithmetic: Arithmetic) -> Instruction:
-    """Those of up to a slab. Each sum's activations are put side by side, and then added in pairs."""
-    inputs = math.gcd(layout.span, planes.SLAB)
-    runs = inputs // 4 // arithmetic.quads_in_run(layout)
-    sums = [quads.inputs_of_sum(layout, arithmetic, run, pair) for run in range(runs) for pair in (0, 1)]
+def find_corrections(plan: Accumulation) -> Instruction:
+    """The corrections for one slab, or for a shorter span. It puts each sum's activations side by side, and adds."""
+    inputs = math.gcd(plan.layout.span, SLAB)
+    firsts = range(0, inputs // 4, plan.stint)
+    sums = [plan.inputs_of_sum(first, plan.stint, pair) for first in firsts for pair in (0, 1)]
 
     def meaning(q: Tensor, run: Expr, pair: Expr) -> Expr:
-        return quads.correction(layout, arithmetic, lambda input: q[input], run, pair).astype("int16")
+        return quads.correction(plan, lambda input: q[input], run, pair).astype("int16")
 
     def code(_: Tensor, q: Tensor) -> Iterator[Expr | Statement]:
         narrow = load(q, 0, inputs).astype(f"int16x{inputs}")
@@ -227,7 +190,7 @@ def find_corrections(layout: Layout, arithmetic: Arithmetic) -> Instruction:
         while (lanes := values.ty.dtype.lanes) > len(sums):
             even, odd = (tirx.Shuffle([values], list(range(first, lanes, 2))) for first in (0, 1))
             values = yield from named(even + odd)
-        yield values * splat(-arithmetic.centre(layout), "int16", lanes)
+        yield values * splat(-plan.centre, "int16", lanes)
 
-    operands = {"corrections": ((runs, 2), "int16"), "q": ((inputs,), "int32")}
-    return Instruction(f"find_corrections_{layout.id}", operands, meaning, code, axes=("run", "pair"))
+    operands = {"corrections": ((len(firsts), 2), "int16"), "q": ((inputs,), "int32")}
+    return Instruction(f"find_corrections_{plan.layout.id}", operands, meaning, code, axes=("run", "pair"))

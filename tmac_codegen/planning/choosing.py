@@ -110,7 +110,7 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
     schedules, layout = {schedule.name: schedule for schedule in rivals.schedules}, rivals.layout
     # Results for another layout lend their knobs only to the schedule that would be used anyway, and as a last resort.
     # A grid's layouts differ too much for that.
-    borrower = None if layout.table else rivals.favourite(problem.batch)
+    borrower = None if layout.format.grid else rivals.favourite(problem.batch)
     usable = {
         winner: knobs
         for winner in known

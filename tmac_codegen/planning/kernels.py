@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeVar
 from ..compiler import estimating
 from ..compiler.lowering import Module, lower
 from ..compiler.mistakes import describe
-from ..compiler.resuming import resumable
 from ..compiler.sampling import Decisions, Sampled
 from ..compiler.scheduling import Scheduler
 from ..definitions.definition import Definition
+from ..definitions.resuming import resumable
 from ..definitions.types import PrimFunc
 from ..knobs import Knobs
 from ..machines.target import architecture

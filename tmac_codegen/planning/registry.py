@@ -96,6 +96,16 @@ class Wanted:
 DEFAULTS = Wanted()
 
 
+def rank(schedule: "Schedule", format: Format, batch: int) -> tuple[int, int]:
+    """Untuned, a batch goes to the last schedule to have taken over by then. On a tie, the more specialised wins.
+
+    If none has taken over, as where the layout's owner can't be used, the most general takes it.
+    """
+    first = schedule.first_batch(format)
+    targets = len(schedule.targets)
+    return (first, -targets) if first is not None and first <= batch else (-1, targets)
+
+
 @dataclass(frozen=True)
 class Lineup:
     """A format's one layout on a target, and the schedules that compete to read it."""
@@ -105,7 +115,7 @@ class Lineup:
     schedules: tuple["Schedule", ...]
 
     def favourite(self, batch: int) -> "Schedule":
-        return max(self.schedules, key=lambda schedule: schedule.preference(self.layout.format, batch))
+        return max(self.schedules, key=lambda schedule: rank(schedule, self.layout.format, batch))
 
     def require_pins_to_fit(self, problem: Problem) -> None:
         schedule = self.favourite(problem.batch)
@@ -114,7 +124,7 @@ class Lineup:
 
 
 def lineup(target: Target, format: Format, wanted: "Wanted | Schedule | str" = DEFAULTS) -> Lineup:
-    """In the first layout that fits in memory, by the schedules' preference, or else in the smallest.
+    """In the first layout that fits in memory, by the schedules' rank for one token, or else in the smallest.
 
     A schedule that is wanted has its own layouts and no rival. The error says why none serves the format.
     """
@@ -123,7 +133,7 @@ def lineup(target: Target, format: Format, wanted: "Wanted | Schedule | str" = D
     candidates = [schedule.on(target) for schedule in offered if target.name in schedule.targets]
     refusal = TmacError(f"no schedule among {', '.join(schedule.name for schedule in offered)} is for {target.name}")
     layouts: list[Layout] = []
-    for schedule in sorted(candidates, key=lambda schedule: -schedule.preference(format, 1)):
+    for schedule in sorted(candidates, key=lambda schedule: rank(schedule, format, 1), reverse=True):
         try:
             layouts += schedule.layouts(format)
         except TmacError as error:

@@ -15,7 +15,7 @@ from ...layouts.narrow_planes import narrow_planes
 from ...runtime.layout import Layout
 from .. import meanings, portable
 from ..instruction import Instruction, constant_bytes, load, named, repeated, settled, splat, store
-from ..machine import Dot, Lookup, Machine, Matrix
+from ..machine import Dot, LongLookup, Lookup, Machine, Matrix
 
 
 def _intrinsic(dtype: str, name: str, *operands: Expr) -> Expr:
@@ -115,13 +115,6 @@ def _look_up_long(table: Sequence[int], index: Expr, _: Expr) -> Expr:
 
 
 @functools.cache
-def look_up_grid(layout: Layout) -> Instruction | None:
-    """Past 128 entries, the table leaves too few registers, and plain loads are quicker."""
-    is_short = layout.table and len(layout.table.entries) <= 128
-    return meanings.look_up_grid("neon_grid", layout, 16, _look_up_long) if is_short else None
-
-
-@functools.cache
 def multiply_step(dot: Callable[[Expr, Expr, Expr], Expr]) -> Instruction:
     """Sixteen inputs of four rows."""
 
@@ -198,13 +191,10 @@ NEON = Machine(
         multiply_step(sdot_by_widening),
         meanings.look_up_codebook("neon_look_up_codebook", 4, _look_up_codebook),
         Arithmetic(signed=True, any_start=True),
+        # A longer table would leave too few registers.
+        long_lookup=LongLookup("neon_long_lookup", _look_up_long, lanes=16, most_entries=128),
         has_bit_fields=True,
-        look_up_grid=look_up_grid,
     ),
 )
 DOTPROD = replace(NEON, dot=replace(NEON.dot, instruction=multiply_step(sdot)))
-I8MM = replace(
-    DOTPROD,
-    dot=replace(DOTPROD.dot, arithmetic=replace(DOTPROD.dot.arithmetic, centred=True)),
-    matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2),
-)
+I8MM = replace(DOTPROD, matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2))

@@ -16,7 +16,7 @@ from ...layouts.planes32 import planes32, row_in
 from ...runtime.layout import Layout
 from .. import meanings, portable
 from ..instruction import Instruction, as_words, constant_bytes, load, repeated, settled, splat
-from ..machine import Dot, Lookup, Machine
+from ..machine import Dot, LongLookup, Lookup, Machine
 
 
 def vpshufb(table: Expr, index: Expr) -> Expr:
@@ -172,6 +172,11 @@ def add_pairs(corrects: bool = False, weighs: bool = False) -> Instruction:
 ADD_PAIRS = add_pairs()
 
 
+def _multiply_shorts(sums: Tensor, codes: Tensor, q: Tensor) -> Iterator[Expr]:
+    for row in (0, 8):
+        yield settled(load(sums, row, 8) + vpmaddwd(load(codes, 2 * row, 16), as_words(load(q, 0, 2), 8)))
+
+
 @functools.cache
 def multiply_quad(lanes: int) -> Instruction:
     """With VNNI, on vectors of `lanes` sums."""
@@ -196,13 +201,6 @@ def _look_up_long(table: Sequence[int], index: Expr, _: Expr) -> Expr:
         for start in range(0, len(table), 16)
     )
     return functools.reduce(operator.xor, parts)
-
-
-@functools.cache
-def look_up_grid(layout: Layout) -> Instruction | None:
-    """Past 128 entries, plain loads are quicker."""
-    is_short = layout.table and len(layout.table.entries) <= 128
-    return meanings.look_up_grid("avx2_grid", layout, 32, _look_up_long) if is_short else None
 
 
 def _look_up_sized(tables: Tensor, start: int, entries: int, index: Expr) -> Expr:
@@ -235,9 +233,10 @@ AVX2 = Machine(
         meanings.look_up_codebook("avx2_look_up_codebook", 16, _look_up_codebook),
         Arithmetic(sum_bits=16),
         widen=ADD_PAIRS,
-        look_up_grid=look_up_grid,
+        fused_widen=add_pairs,
+        multiply_shorts=meanings.multiply_shorts("avx2_multiply_shorts", 16, _multiply_shorts),
+        long_lookup=LongLookup("avx2_long_lookup", _look_up_long, lanes=32, most_entries=128),
     ),
     weigh_totals=meanings.weigh_totals("avx2_weigh_totals", 16, 2, _weigh_totals),
 )
-AVX2_FUSED = replace(AVX2, dot=replace(AVX2.dot, arithmetic=Arithmetic(sum_bits=16, fuses=True), fused_widen=add_pairs))
-AVX_VNNI = replace(AVX2, dot=replace(AVX2.dot, instruction=multiply_quad(8), arithmetic=Arithmetic(), widen=None))
+AVX_VNNI = replace(AVX2, dot=Dot(CODES, multiply_quad(8), AVX2.dot.look_up_codebook, long_lookup=AVX2.dot.long_lookup))

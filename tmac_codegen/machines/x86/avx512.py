@@ -7,17 +7,16 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...definitions.planes import SLAB
 from ...definitions.rounding import run_start
 from ...definitions.types import Expr, Statement, Tensor
+from ...layouts.fields import SLAB
 from ...layouts.planes16 import planes16
 from ...layouts.sized_planes import sized_planes
 from ...runtime.layout import Layout
 from .. import meanings, portable
 from ..instruction import Instruction, as_words, constant_bytes, load, named, repeated, settled, splat
-from ..machine import Dot, Lookup, Machine
-from .avx2 import CODES, multiply_quad, tables_by_packing, vpdpbusd
-from .avx2 import look_up_grid as look_up_short_grid
+from ..machine import Dot, LongLookup, Lookup, Machine
+from .avx2 import AVX2, CODES, multiply_quad, tables_by_packing, vpdpbusd
 
 
 def vpshufb(table: Expr, index: Expr) -> Expr:
@@ -133,14 +132,20 @@ def _look_up_long(table: Sequence[int], low: Expr, high: Expr, start: int = 0, s
     return tirx.Select(tirx.NE(bit, splat(0, "uint8", 64)), upper, lower)
 
 
-@functools.cache
-def look_up_grid(layout: Layout) -> Instruction:
-    return meanings.look_up_grid("avx512_grid", layout, 64, _look_up_long)
-
-
 AVX512_VNNI = Machine(
     vector_bytes=64,
     registers=32,
+    lookup=None,
+    dot=Dot(
+        CODES,
+        multiply_quad(16),
+        meanings.look_up_codebook("avx512_look_up_codebook", 16, _look_up_codebook),
+        long_lookup=AVX2.dot.long_lookup,
+    ),
+    weigh_totals=meanings.weigh_totals("avx512_weigh_totals", 16, 2, _weigh_totals),
+)
+AVX512 = replace(
+    AVX512_VNNI,
     lookup=Lookup(
         planes16,
         lookup,
@@ -149,20 +154,9 @@ AVX512_VNNI = Machine(
         weighs=True,
         resized=resized,
     ),
-    dot=Dot(
-        CODES,
-        multiply_quad(16),
-        meanings.look_up_codebook("avx512_look_up_codebook", 16, _look_up_codebook),
-        look_up_grid=look_up_short_grid,
-    ),
-    weigh_totals=meanings.weigh_totals("avx512_weigh_totals", 16, 2, _weigh_totals),
-)
-AVX512 = replace(
-    AVX512_VNNI,
     dot=replace(
         AVX512_VNNI.dot,
         look_up_codebook=meanings.look_up_codebook("avx512_permute_codebook", 16, _permute_codebook),
-        look_up_grid=look_up_grid,
-        has_long_tables=True,
+        long_lookup=LongLookup("avx512_long_lookup", _look_up_long, lanes=64, most_entries=1024),
     ),
 )

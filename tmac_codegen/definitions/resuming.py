@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from ..definitions.definition import Definition, View
-from ..definitions.types import Expr
+from .definition import Definition, View
 from .rewriting import substitute
+from .types import Expr
 
 EARLIER = "earlier"  # the argument that holds y so far
 
@@ -33,11 +33,11 @@ def resumable(definition: Definition) -> Definition:
 
     def from_first(view: View) -> View:
         strides = [substitute(stride, {sizes["records"]: sizes["all_records"]}) for stride in view.strides]
-        steps = [stride for extent, stride in zip(view.tensor.shape, strides) if extent.same_as(sizes["records"])]  # noqa: B905
-        skipped = sizes["first"] * sum(steps) * np.dtype(str(view.tensor.dtype)).itemsize
+        record = dict(zip(view.axes, strides, strict=False)).get("record", 0)
+        skipped = sizes["first"] * record * np.dtype(str(view.tensor.dtype)).itemsize
         return replace(view, offset=view.offset + skipped, strides=strides)
 
-    names = [axis.var.name for axis in y.op.axis]
+    names = list(output.axes)
     outputs = (
         replace(output, tensor=each) for each in (earlier, te.compute(y.shape, resumed, "y", varargs_names=names))
     )
