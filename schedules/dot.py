@@ -173,7 +173,7 @@ class DotSchedule(Schedule):
         instruction = shorts or self.machine.dot.instruction
         dot, depth = sch.tile("dot", instruction), instruction.extents.get("quad", 1)
         chunk, slab, quad = self._split_quads(sch, layout, dot.quad, depth, unrolled)
-        # With shorts, the streams take turns by spans, as their sums would not fit in registers together.
+        # With shorts, the streams take turns by spans, in a loop, or LLVM would spill the activations that they share.
         order = (
             [dot.stream, chunk, slab, quad, dot.row, dot.pair] if shorts else [chunk, slab, quad, dot.stream, dot.row]
         )
@@ -181,7 +181,7 @@ class DotSchedule(Schedule):
 
         def finish() -> None:
             sum_with_instruction(sch, "dot", chunk, self.machine.lanes("int32"))
-            unroll(sch, *(loop for loop in order if loop is not chunk), dot.token)
+            unroll(sch, slab, quad, dot.pair if shorts else dot.stream, dot.row, dot.token)
 
         return Products(slab, quad, depth, dot.row, finish)
 
