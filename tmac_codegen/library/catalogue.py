@@ -6,14 +6,18 @@ from typing import get_args
 import numpy as np
 
 from ..models.ggml_types import TYPES, WIDENED
-from ..planning.contents import Entry
+from ..planning.contents import Choice, Entry
 from ..planning.kernels import Kernel
+from ..planning.stretches import driver_choices
 from ..runtime.errors import TmacError
 from ..runtime.formats import GGUF_TYPES, Format
 from ..runtime.layout import Axis, Field, Layout, Piece, Table
 from ..storage.home import digest
+from .initialisers import braces, struct
 
 _MOST_ROWS, _LONGEST_SPAN = 64, 512  # the driver's buffers
+_FROM_FORMAT = "bits", "group", "offsets", "super_group", "sub_bits", "sub_odd"  # fields of C's `layout`
+_FROM_LAYOUT = "rows", "inputs", "span", "spans", "record_bytes", "run"
 
 
 class Catalogue:
@@ -33,7 +37,7 @@ class Catalogue:
 
     def _array(self, kind: str, values: Iterable[object]) -> str:
         """Defines an array, once, and returns its name."""
-        text = f"[] = {_braces(*values)};"
+        text = f"[] = {braces(*values)};"
         if kind + text not in self._names:
             self._names[kind + text] = name = f"table{len(self._names)}"
             self._lines.append(f"static {kind} const {name}{text}")
@@ -42,12 +46,9 @@ class Catalogue:
     def _entry(self, entry: Entry, names: list[str]) -> str:
         plans = []
         for plan in entry.plans:
-            choices = [
-                _braces(c.batch, c.knobs["panel"], c.knobs.get("panel_inputs", 0), self._kernel(entry.kernel(c)))
-                for c in plan.choices
-            ]
-            plans.append(_braces(plan.outputs, plan.inputs, plan.threads, len(choices), self._array("choice", choices)))
-        return _braces(
+            choices = [self._choice(entry, *each) for each in driver_choices(entry, plan.choices)]
+            plans.append(braces(plan.outputs, plan.inputs, plan.threads, len(choices), self._array("choice", choices)))
+        return braces(
             self._array("const char *", [*(f'"{name}"' for name in names), 0]),
             f'"{entry.target.name}"',
             " | ".join(f"HAS_{feature.upper()}" for feature in sorted(entry.target.features)) or 0,
@@ -56,6 +57,10 @@ class Catalogue:
             self._array("plan", plans),
         )
 
+    def _choice(self, entry: Entry, choice: Choice, left_over: Sequence[int]) -> str:
+        panel, kernel = (choice.knobs["panel"], choice.knobs.get("panel_inputs", 0)), self._kernel(entry.kernel(choice))
+        return braces(choice.batch, *panel, kernel, self._array("int32_t", left_over))
+
     def _kernel(self, kernel: Kernel) -> str:
         assert kernel.knobs is not None
         name = f"kernel_{kernel.key}"
@@ -63,7 +68,7 @@ class Catalogue:
             run = self._declare(kernel, "kernel")
             plainest = self._kernel(kernel.plainest)
             precompute = kernel.precompute
-            tables = _braces(
+            tables = braces(
                 f"0x{digest(precompute.key)[:16]}ull",
                 self._declare(precompute, "tables"),
                 kernel.span_bytes,
@@ -71,7 +76,7 @@ class Catalogue:
             constants = self._array("uint32_t", np.frombuffer(kernel.constants, "<u4")) if kernel.constants else 0
             counts = kernel.knobs["streams"], kernel.knobs["tokens"], int(kernel.elastic)
             fields = run, *counts, constants, self._array("tables", [tables]), plainest
-            self._lines.append(f"static const kernel {name} = {_braces(*fields)};")
+            self._lines.append(f"static const kernel {name} = {braces(*fields)};")
         return f"&{name}"
 
     def _declare(self, kernel: Kernel, owner: str) -> str:
@@ -86,21 +91,24 @@ class Catalogue:
             raise TmacError(
                 f"the layout {layout.name} must have at most {_MOST_ROWS} rows and spans of {_LONGEST_SPAN}"
             )
-        format, pieces = layout.format, [self._piece(layout, piece) for piece in layout.pieces]
-        fields = [f"{layout.id:#x}ull", format.bits, format.group, format.zeros.upper(), int(format.offsets)]
-        fields += [format.real.upper(), format.super_group, format.sub_bits]
-        fields += [format.sub_range[0] if format.super_group else 0, format.fixed_zero or 0]
-        fields += [
-            layout.rows,
-            layout.inputs,
-            layout.span,
-            layout.spans,
-            layout.own_bytes("block"),
-            layout.record_bytes,
-        ]
-        fields += [len(pieces), self._array("piece", pieces), layout.run, self._array("int32_t", layout.symbols or [0])]
-        fields += [int(format.sub_odd), int(format.fixed_zero is not None), self._grid(layout) if format.grid else 0]
-        return self._array("layout", [_braces(*fields, self._spelling(layout))])
+        format = layout.format
+        fields = struct(
+            id=f"{layout.id:#x}ull",
+            **{name: getattr(format, name) for name in _FROM_FORMAT},
+            **{name: getattr(layout, name) for name in _FROM_LAYOUT},
+            zeros=format.zeros.upper(),
+            real=format.real.upper(),
+            sub_lowest=format.sub_range[0] if format.super_group else 0,
+            zero_is_fixed=format.fixed_zero is not None,
+            fixed_zero=format.fixed_zero or 0,
+            head_bytes=layout.own_bytes("block"),
+            piece_count=len(layout.pieces),
+            pieces=self._array("piece", [self._piece(layout, piece) for piece in layout.pieces]),
+            symbols=self._array("int32_t", layout.symbols or [0]),
+            grid=self._grid(layout) if format.grid else 0,
+            spelling=self._spelling(layout),
+        )
+        return self._array("layout", [fields])
 
     def _spelling(self, layout: Layout) -> str:
         table = layout.table
@@ -109,24 +117,29 @@ class Catalogue:
             entries = tuple(runs.get(symbol, 0) for symbol in range(max(runs) + 1))
             table = Table(layout.run, layout.format.bits, entries)
         if not table:
-            return _braces(0, 0, 0, 0)
-        return _braces(table.run, table.width, len(table.entries), self._array("uint32_t", table.entries))
+            return braces(0, 0, 0, 0)
+        return braces(table.run, table.width, len(table.entries), self._array("uint32_t", table.entries))
 
     def _grid(self, layout: Layout) -> str:
         grid, table = layout.format.grid, layout.table or Table(layout.format.grid.run, 0, ())
         keys = [_key(entry) for entry in grid.entries]
-        order = sorted(range(len(keys)), key=keys.__getitem__)
         flags_in_symbols = bool(layout.table and grid.flag_run and not layout.pieces_of("flags"))
-        fields = [grid.run, len(keys), grid.flag_run, self._array("uint64_t", (f"{key:#x}ull" for key in keys))]
-        fields += [self._array("uint16_t", order), table.run, table.width, int(flags_in_symbols)]
-        if layout.table:
-            symbols = _symbols(layout, table, flags_in_symbols)
-            fields += [int(symbols == list(range(len(keys)))), self._array("uint16_t", symbols), len(table.entries)]
-            fields += [self._array("uint32_t", table.entries)]
-        else:
-            fields += [0, 0, 0, 0]
-        fields += [self._array("int8_t", grid.values) if grid.values else 0, grid.divisor]
-        return self._array("grid", [_braces(*fields)])
+        symbols = _symbols(layout, table, flags_in_symbols) if layout.table else []
+        fields = struct(
+            run=grid.run,
+            count=len(keys),
+            flag_run=grid.flag_run,
+            keys=self._array("uint64_t", (f"{key:#x}ull" for key in keys)),
+            sorted=self._array("uint16_t", sorted(range(len(keys)), key=keys.__getitem__)),
+            symbol_run=table.run,
+            level_bits=table.width,
+            flags_in_symbols=flags_in_symbols,
+            symbols_are_places=symbols == list(range(len(keys))),
+            symbols=self._array("uint16_t", symbols) if symbols else 0,
+            values=self._array("int8_t", grid.values) if grid.values else 0,
+            divisor=grid.divisor,
+        )
+        return self._array("grid", [fields])
 
     def _piece(self, layout: Layout, piece: Piece) -> str:
         rows, items, bits = (layout.places(piece, axis) for axis in get_args(Axis))
@@ -139,11 +152,11 @@ class Catalogue:
             )
         places = np.resize(rows, layout.rows), items[::4] if apart else items, bits
         fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
-        return _braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))
+        return braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))
 
 
 def _names(format: Format, in_bundle: set[Format]) -> list[str]:
-    """Its own, and those of the GGUF types that it holds. A wider format stands in where a type's own is missing."""
+    """What `tmac_find` accepts for a format: its name, its GGUF types, and absent narrower types that it can hold."""
     wider = [name for name, kind in WIDENED.items() if kind.format == format and TYPES[name].format not in in_bundle]
     return [str(format), *(name for name in GGUF_TYPES if TYPES[name].format == format or name in wider)]
 
@@ -153,7 +166,7 @@ def _key(levels: Sequence[int]) -> int:
 
 
 def _symbols(layout: Layout, table: Table, flags_in_symbols: bool) -> list[int]:
-    """Those that spell each of the grid's entries."""
+    """The symbols that store each of the grid's entries, one entry after another."""
     grid, places = layout.format.grid, {entry: place for place, entry in enumerate(table.entries)}
     if (
         grid.run % table.run
@@ -168,7 +181,3 @@ def _symbols(layout: Layout, table: Table, flags_in_symbols: bool) -> list[int]:
         )
     entries = grid.levels.reshape(-1, table.run).astype(np.int64) << table.width * np.arange(table.run)
     return [places[entry] for entry in entries.sum(1).tolist()]
-
-
-def _braces(*values: object) -> str:
-    return f"{{{', '.join(map(str, values))}}}"

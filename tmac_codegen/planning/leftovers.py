@@ -1,11 +1,10 @@
-"""Tiles for the batches that a range's own tile doesn't divide.
+"""Extra kernels for small batches that are no multiple of the usual tile of tokens.
 
-Each tile expands the codes afresh, so 5 tokens cost more as 4 + 1 than as one tile. Where a kernel goes through its
-tile two tokens at a time, an elastic one like it takes each small batch whole.
+Each tile decodes the weights again, so 5 tokens cost more as 4 + 1 than as one tile of 5. Where a schedule has an
+elastic kernel, which stops after the batch's last token, that kernel takes every small batch.
 
-Elsewhere, a kernel for every size would take too long to compile. A plan therefore gains the few sizes that do most to
-keep the time for each token from rising with the batch, by the estimate in `_tile_cost`, and says which tile each small
-batch starts with.
+Otherwise a kernel for every size would take too long to compile. The plan gains only the few sizes that do most to keep
+the estimated time per token from rising with the batch, and lists the tile that each small batch starts with.
 """
 
 import functools
@@ -19,11 +18,12 @@ from ..knobs import Problem
 from .contents import Choice
 from .kernels import Kernel
 from .registry import Lineup
+from .stretches import left_over
 
 MOST_ADDED = 3  # kernels in a plan
 TOLERATED_RISE = 1.05
-_WORTH_A_CHANGE = 0.98  # of the cost with the range's own tile
-_PRICE = 0.002  # of a kernel: it must spare a batch of 20 a rise of 4%, or the like
+_WORTH_A_CHANGE = 0.98  # another tile must cost less than this share of the usual one
+_PRICE = 0.002  # of each kernel, in `excess`: it equals a rise of 4% at a batch of 20
 LARGEST_TILE = 64  # that an untuned plan may hold, and whose leftovers are planned
 
 
@@ -92,7 +92,7 @@ def elastic(choice: Choice, problem: Problem, rivals: Lineup) -> Choice | None:
 
 
 def _resized(choice: Choice, problem: Problem) -> Choice | None:
-    """One tile for the whole batch: the heuristic's if it has one and nothing was tuned, or the nearest knobs."""
+    """A choice whose tile is the whole batch, with the heuristic's knobs if untuned, or else the nearest valid ones."""
     schedule, tokens = choice.schedule, problem.batch
     if tokens not in schedule.knobs["tokens"]:
         return None
@@ -110,7 +110,7 @@ def _builds(choice: Choice, rivals: Lineup) -> bool:
 def first_tiles(
     usual: tuple[Tile, ...], held: tuple[Tile, ...], offered: tuple[Tile, ...], tuned: frozenset[int]
 ) -> list[Tile]:
-    """For each batch from 1, given its `usual` tile. The plan already holds some tiles, and may add some on offer."""
+    """The tile that each batch from 1 starts with: its `usual` one, another that is `held`, or one of few `offered`."""
 
     def excess(tiles: tuple[Tile, ...]) -> float:
         each = [cost / batch for batch, cost in enumerate(_cut(usual, tiles, tuned)[1], 1)]
@@ -125,21 +125,19 @@ def first_tiles(
 
 
 def _cut(usual: Sequence[Tile], tiles: Sequence[Tile], tuned: Collection[int]) -> tuple[list[Tile], list[float]]:
-    """Each batch's first tile, and its whole cost as the driver's `next_stretch` would cut it."""
+    """Each batch's first tile, and the estimated cost of all its tiles."""
     firsts: list[Tile] = []
     costs = [0.0]
 
     def cost(batch: int, tile: Tile) -> float:
         if tile.elastic:
             return _tile_cost(batch + batch % 2)
-        count, over = divmod(batch, tile.tokens)
-        if not count:
+        if batch < tile.tokens:
             return math.inf
-        if over and count > 1 and firsts[tile.tokens + over - 1].tokens != tile.tokens:
-            count -= 1
-        # A tile may be wider than its range's own, but that one was chosen, so this is taken to be no better.
+        left = left_over(batch, tile.tokens, lambda smaller: firsts[smaller - 1].tokens)
+        # The range's own tile was preferred to any wider one, so a wider one is costed as no better for each token.
         like = min(tile.tokens, usual[batch - 1].tokens)
-        return count * tile.tokens * _tile_cost(like) / like + costs[batch - count * tile.tokens]
+        return (batch - left) * _tile_cost(like) / like + costs[left]
 
     for batch, own in enumerate(usual, 1):
         options = {own: cost(batch, own) * _WORTH_A_CHANGE}

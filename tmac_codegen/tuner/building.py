@@ -45,10 +45,6 @@ def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
     left = 0 if wide else problem.batch % tile
     smaller = choosing.choices(problem.workload, problem.threads, rivals, []) if left else []
     choices = [*(choice for choice in smaller if choice.batch <= left), wide or Choice(tile, *candidate, "")]
-    if choices[0].batch > 1:  # the driver needs a kernel for one token, and this one is in the library anyway
-        plainest = Kernel(rivals.target, candidate.schedule, rivals.layout, candidate.knobs).plainest
-        assert plainest.knobs
-        choices.insert(0, Choice(1, candidate.schedule, plainest.knobs, ""))
     plan = Plan(problem.workload.outputs, problem.workload.inputs, problem.threads, choices)
     return link([Entry(rivals.target, rivals.layout, [plan])], "tmac", static=False)
 

@@ -1,7 +1,5 @@
 /* What a bundle holds. The generator writes these tables, and the rest of the library reads them. */
-#ifndef TMAC_CATALOGUE_H
-#define TMAC_CATALOGUE_H
-
+#pragma once
 #include "machine.h"
 #include "tmac.h"
 
@@ -27,8 +25,6 @@ typedef struct {
   int symbol_run, level_bits, flags_in_symbols;
   int symbols_are_places;  /* whether the table is the grid itself */
   const uint16_t *symbols; /* [count][run / symbol_run] */
-  int table_size;
-  const uint32_t *table;
   const int8_t *values; /* [2^bits], or NULL */
   int divisor;
 } grid;
@@ -75,11 +71,12 @@ typedef struct kernel {
   const struct kernel *plainest; /* one stream and one token, from the same tables */
 } kernel;
 
-/* Serves batches from `batch` up to the next choice's. */
+/* Serves the batches from `batch` up that no later choice serves. A plan's first choice has a batch of 1. */
 typedef struct {
   int64_t batch, panel;
   int64_t panel_inputs; /* about how many inputs a call of the kernel takes. With 0, it can only take them all. */
   const kernel *kernel;
+  const int32_t *left_over; /* the tokens that its kernel leaves of a batch of one tile, and of each up to three tiles */
 } choice;
 
 typedef struct {
@@ -125,6 +122,8 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_found(const tmac_layer *layer) { return layer && layer->internal[ENTRY]; }
 static inline const layout *layout_of(const tmac_layer *layer) { return ((const entry *)layer->internal[ENTRY])->layout; }
 static inline int has_table(const layout *l) { return l->grid && l->grid->symbols; }
+static inline const char *format_of(const tmac_layer *layer) { return ((const entry *)layer->internal[ENTRY])->names[0]; }
+static inline int64_t blocks_of(const tmac_layer *layer) { return ceil_div(layer->outputs, layout_of(layer)->rows); }
 static inline int64_t records_of(const tmac_layer *layer) { return ceil_div(layer->inputs, layout_of(layer)->inputs); }
 static inline int64_t block_bytes(const tmac_layer *layer) {
   return layout_of(layer)->head_bytes + records_of(layer) * layout_of(layer)->record_bytes;
@@ -143,8 +142,8 @@ static inline int items_for(const layout *l, int field, int inputs) {
   return field == CODES ? inputs : 1;
 }
 
-/* Adds one of the source's outputs to a block that began as zeros. */
-int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t output, float zero, uint8_t *block, int row);
+/* Packs row `from` of the source as the layer's `output`. The outputs of a block must come in order. */
+int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t from, float zero, void *packed, int64_t output);
 
 static inline int check_buffer(const void *buffer, size_t size, size_t needed) {
   if (!buffer || !needed) return TMAC_ERROR_ARGUMENT;
@@ -176,5 +175,3 @@ static inline int same_text(const char *a, const char *b) {
   while (*a && *a == *b) a++, b++;
   return *a == *b;
 }
-
-#endif

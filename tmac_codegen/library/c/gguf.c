@@ -28,8 +28,8 @@ static int has_coded_scale(const tmac_gguf_type *type) {
 static unsigned scale_in(const lanes *items, int lane) { return items[AT_SCALE][lane] | items[AT_SCALE + 1][lane] << 8; }
 
 static void set_scale(lanes *items, int lane, unsigned scale) {
-  ((uint8_t *)&items[AT_SCALE])[lane] = (uint8_t)scale;
-  ((uint8_t *)&items[AT_SCALE + 1])[lane] = (uint8_t)(scale >> 8);
+  *lane_of(items + AT_SCALE, lane) = (uint8_t)scale;
+  *lane_of(items + AT_SCALE + 1, lane) = (uint8_t)(scale >> 8);
 }
 
 SPECIALISED void read_runs(const tmac_gguf_part part, const lanes *raw, lanes *items, int per_byte, int is_first) {
@@ -109,7 +109,7 @@ static int write_trits(const tmac_gguf_part part, const lanes *codes, lanes *raw
       const lanes code = digit < part.per_byte ? codes[digit * part.size + i] : splat(0);
       number = number * 3 + code, too_large |= (lanes)(code > 2);
     }
-    for (int lane = 0; lane < LANES; lane++) ((uint8_t *)&raw[i])[lane] = (uint8_t)((number[lane] * 256 + 242) / 243);
+    for (int lane = 0; lane < LANES; lane++) *lane_of(raw + i, lane) = (uint8_t)((number[lane] * 256 + 242) / 243);
   }
   return !any(too_large);
 }

@@ -1,7 +1,5 @@
 /* GGUF's blocks, taken apart and put together 16 at a time. Internal: the packer uses it. */
-#ifndef TMAC_GGUF_H
-#define TMAC_GGUF_H
-
+#pragma once
 #include "lanes.h"
 
 /* Where each field's items start, and how many there are in all. A real is two items, low byte first, and an integer
@@ -40,5 +38,3 @@ void tmac_gguf_split(const tmac_gguf_type *type, const uint8_t *const blocks[LAN
 /* The inverse, into `count` blocks that follow one another. It changes `items`, and returns 0 if the type can't hold
  * the items of some lane. */
 int tmac_gguf_join(const tmac_gguf_type *type, lanes items[ITEMS], uint8_t *blocks, int count);
-
-#endif

@@ -1,15 +1,11 @@
 /* Between a GGUF block's items and the symbols of a layout with a table. Internal: pack_gguf.c uses it. */
-#ifndef TMAC_GGUF_GRIDS_H
-#define TMAC_GGUF_GRIDS_H
-
+#pragma once
 #include "catalogue.h"
 #include "gguf.h"
 
 enum { MOST_SYMBOLS = 128 }; /* in a block of 256 inputs */
 typedef lanes symbol[2];     /* its low byte, and its high byte */
 typedef uint16_t wide_lanes __attribute__((vector_size(2 * LANES)));
-
-static inline uint8_t *lane_of(lanes *vector, int lane) { return (uint8_t *)vector + lane; }
 
 static inline lanes flag_of(int flag_run, const lanes items[ITEMS], int index) {
   return flag_run == 1 ? bits_of(items[AT_FLAGS + (index >> 3)], index & 7, splat(1)) : items[AT_FLAGS + index];
@@ -61,21 +57,22 @@ static void to_symbols(const layout *l, const tmac_gguf_type *type, lanes items[
 }
 
 /* The place of the entry that a run's symbols spell in one lane, or -1. */
-static int place_of(const grid *g, const symbol *symbols, int lane) {
+static int place_of(const grid *g, const spelling *table, const symbol *symbols, int lane) {
   uint64_t key = 0;
   for (int first = 0; first < g->run; first += g->symbol_run, symbols++) {
     const int index = symbols[0][0][lane] | symbols[0][1][lane] << 8;
-    if (index >= g->table_size) return -1;
+    if (index >= table->count) return -1;
     if (g->symbols_are_places) return index < g->count ? index : -1;
     for (int i = 0; i < g->symbol_run; i++)
-      key |= (uint64_t)(g->table[index] >> i * g->level_bits & ((1u << g->level_bits) - 1)) << (60 - 4 * (first + i));
+      key |= (uint64_t)(table->entries[index] >> i * g->level_bits & ((1u << g->level_bits) - 1)) << (60 - 4 * (first + i));
   }
   return find_entry(g, key, g->run);
 }
 
 /* The inverse of to_symbols, into items that are 0. It changes `symbols`. */
 static int from_symbols(const layout *l, const tmac_gguf_type *type, symbol *symbols, lanes items[ITEMS]) {
-  const grid *g = l->grid;
+  const grid copy = *l->grid, *g = &copy; /* copies, which the stores of bytes can't be taken to change */
+  const spelling table = l->spelling;
   for (int input = 0; g->flags_in_symbols && input < l->inputs; input++) {
     const int bit = flag_bit(l, input % g->symbol_run);
     lanes *byte = &symbols[input / g->symbol_run][bit >> 3];
@@ -84,7 +81,7 @@ static int from_symbols(const layout *l, const tmac_gguf_type *type, symbol *sym
   }
   for (int run = 0; run < l->inputs / g->run; run++)
     for (int lane = 0; lane < LANES; lane++) {
-      const int place = place_of(g, symbols + run * (g->run / g->symbol_run), lane);
+      const int place = place_of(g, &table, symbols + run * (g->run / g->symbol_run), lane);
       if (place < 0) return TMAC_ERROR_VALUE;
       *lane_of(items + AT_PLACES + run, lane) = (uint8_t)place, *lane_of(items + AT_HIGH_PLACES + run, lane) = (uint8_t)(place >> 8);
       for (int i = 0; !type->has_places && i < g->run; i++)
@@ -92,5 +89,3 @@ static int from_symbols(const layout *l, const tmac_gguf_type *type, symbol *sym
     }
   return TMAC_OK;
 }
-
-#endif

@@ -253,7 +253,7 @@ int tmac_matmul(const tmac_layer *layer, const float *x, int64_t batch, float *y
   if (error || (error = check_floats(x, 0, 0, batch)) || (error = check_floats(y, 0, 0, batch))) return error;
   if (!layer->internal[PACKED]) return TMAC_ERROR_ARGUMENT;
   const job j = {layer, batch, x, y, layer->inputs, layer->outputs, .tokens = (char *)workspace + HEADER_BYTES};
-  const range blocks = {0, ceil_div(layer->outputs, layout_of(layer)->rows)}, tokens = {0, batch};
+  const range blocks = {0, blocks_of(layer)}, tokens = {0, batch};
   *(label *)workspace = tmac_job_label(&j);
   if (!batch) return TMAC_OK;
   if (!pool || layer->threads == 1 || cost_of(layer, blocks.end, batch) <= LEAST_COST) {

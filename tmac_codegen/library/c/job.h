@@ -1,7 +1,5 @@
 /* One layer against its tokens: what multiply.c does for group.c. */
-#ifndef TMAC_JOB_H
-#define TMAC_JOB_H
-
+#pragma once
 #include "catalogue.h"
 
 #define MAX_BATCH ((int64_t)1 << 31)
@@ -57,5 +55,3 @@ static inline int is_whole_tiles(const tmac_layer *layer, int64_t first_output, 
   const int64_t rows = layout_of(layer)->rows, end = first_output + outputs;
   return !outputs || (first_output % rows == 0 && (end == layer->outputs || end % rows == 0));
 }
-
-#endif

@@ -1,7 +1,5 @@
 /* Vectors of 16 bytes, in the compiler's own portable notation. Each lane works on a different GGUF block. */
-#ifndef TMAC_LANES_H
-#define TMAC_LANES_H
-
+#pragma once
 #include <stdint.h>
 
 /* For a function whose loops and shifts should be compiled anew for each call's constant arguments. */
@@ -15,6 +13,7 @@ typedef uint32_t lane_words __attribute__((vector_size(LANES)));
 static inline lanes up(lanes values, int shift) { return (lanes)((lane_words)values << shift); }
 static inline lanes bits_of(lanes values, int first, lanes mask) { return (lanes)((lane_words)values >> first) & mask; }
 
+static inline uint8_t *lane_of(lanes *vector, int lane) { return (uint8_t *)vector + lane; }
 static inline lanes splat(int value) { return (lanes){0} + (uint8_t)value; }
 static inline lanes low_mask(int bits) { return (lanes)((lane_words){0} + 0x01010101u * ((1u << bits) - 1)); }
 
@@ -38,5 +37,3 @@ SPECIALISED void transpose(lanes square[LANES]) {
     for (int i = 0; i < LANES; i++) square[i] = next[i];
   }
 }
-
-#endif

@@ -75,8 +75,7 @@ const char *tmac_target(const tmac_layer *layer) {
 }
 
 size_t tmac_packed_size(const tmac_layer *layer) {
-  if (!is_found(layer)) return 0;
-  return HEADER_BYTES + ceil_div(layer->outputs, layout_of(layer)->rows) * block_bytes(layer);
+  return is_found(layer) ? HEADER_BYTES + blocks_of(layer) * block_bytes(layer) : 0;
 }
 
 int tmac_bind(tmac_layer *layer, const void *packed, size_t packed_size, const float *bias, const int32_t *order) {

@@ -8,15 +8,14 @@
 
 typedef struct {
   const tmac_layer *layer;
-  const uint8_t *from; /* the stored blocks */
+  const void *from; /* the stored weights */
   description stored;
   int64_t stored_block_bytes, tasks;
   float zero;
-  uint8_t *blocks, *rows;
+  uint8_t *packed, *rows;
   int error;
 } repacking;
 
-static int64_t blocks_of(const tmac_layer *layer) { return ceil_div(layer->outputs, layout_of(layer)->rows); }
 static int64_t tasks_of(const tmac_layer *layer) { return least(layer->threads, blocks_of(layer)); }
 static int64_t subs_of(const tmac_layer *layer) {
   return layout_of(layer)->super_group ? ceil_div(layer->inputs, layout_of(layer)->group) : 0;
@@ -39,7 +38,7 @@ static int unpack_row(const repacking *job, int64_t output, uint8_t *room, tmac_
   row->offsets = l->offsets ? offsets : 0, row->sub_scales = sub_scales, row->sub_offsets = sub_offsets;
   row->codebook = codebook, row->factors = factor;
 
-  cursor c = {l, job->from + output / l->rows * job->stored_block_bytes, (int)(output % l->rows), 0};
+  cursor c = row_cursor(l, job->from, job->stored_block_bytes, output);
   for (int code = 0; code < 1 << l->bits; code++) codebook[code] = get_codebook(&c, code);
   *factor = get_real(&c, FACTORS);
   for (int64_t start = 0; start < layer->inputs; start += l->inputs, c.record++) {
@@ -62,16 +61,13 @@ static int unpack_row(const repacking *job, int64_t output, uint8_t *room, tmac_
 static void repack_share(void *context, int64_t task) {
   repacking *job = context;
   const tmac_layer *layer = job->layer;
-  const int64_t rows = layout_of(layer)->rows, bytes = block_bytes(layer), blocks = blocks_of(layer);
+  const int64_t rows = layout_of(layer)->rows, blocks = blocks_of(layer);
   const int64_t first = blocks * task / job->tasks, last = blocks * (task + 1) / job->tasks;
   int error = TMAC_OK;
   for (int64_t output = first * rows; !error && output < least(last * rows, layer->outputs); output++) {
-    uint8_t *block = job->blocks + output / rows * bytes;
-    if (output % rows == 0)
-      for (int64_t i = 0; i < bytes; i++) block[i] = 0;
     tmac_source row;
     error = unpack_row(job, output, job->rows + task * row_size(layer), &row);
-    if (!error) error = tmac_pack_row(layer, &row, 0, job->zero, block, (int)(output % rows));
+    if (!error) error = tmac_pack_row(layer, &row, 0, job->zero, job->packed, output);
   }
   if (error) __atomic_store_n(&job->error, error, __ATOMIC_RELAXED);
 }
@@ -95,8 +91,8 @@ static int repack(const tmac_layer *layer, const tmac_stored *stored, uint8_t *r
   if (!measure(stored, layout_of(layer), &job.stored) || !fill_tables(&job.stored, tables)) return TMAC_ERROR_DAMAGED;
   job.stored_block_bytes = from->head_bytes + ceil_div(layer->inputs, from->inputs) * from->record_bytes;
   if (!is_whole(stored, ceil_div(layer->outputs, from->rows), job.stored_block_bytes)) return TMAC_ERROR_DAMAGED;
-  job.layer = layer, job.from = (const uint8_t *)stored->packed + HEADER_BYTES, job.zero = location_of(stored)->zero;
-  job.blocks = room + HEADER_BYTES, job.rows = tables + tables_size(&job.stored), job.error = TMAC_OK;
+  job.layer = layer, job.from = stored->packed, job.zero = location_of(stored)->zero;
+  job.packed = room, job.rows = tables + tables_size(&job.stored), job.error = TMAC_OK;
   job.tasks = pool ? tasks_of(layer) : 1;
   if (!takes_zero(layout_of(layer), job.zero)) return TMAC_ERROR_VALUE;
   clear_header(room);
@@ -109,8 +105,7 @@ static int repack(const tmac_layer *layer, const tmac_stored *stored, uint8_t *r
 }
 
 static int is_for(const tmac_layer *layer, const tmac_stored *stored) {
-  return layer->outputs == stored->outputs && layer->inputs == stored->inputs &&
-         same_text(((const entry *)layer->internal[ENTRY])->names[0], stored->format);
+  return layer->outputs == stored->outputs && layer->inputs == stored->inputs && same_text(format_of(layer), stored->format);
 }
 
 static int has_layout_of(const tmac_layer *layer, const tmac_stored *stored) {

@@ -6,7 +6,7 @@ static int64_t tile_for(const kernel *k, int64_t tokens) { return k->elastic ? l
 static const choice *choose(const tmac_layer *layer, int64_t batch) {
   const plan *p = layer->internal[PLAN];
   const choice *c = p->choices + p->choice_count - 1;
-  while (c > p->choices && (c->batch > batch || tile_for(c->kernel, batch) > batch)) c--;
+  while (c->batch > batch) c--;
   return c;
 }
 
@@ -15,13 +15,11 @@ static int64_t token_bytes(const tmac_layer *layer, const kernel *k) {
   return (ceil_div(records_of(layer) * layout_of(layer)->spans * k->tables->span_bytes, ALIGNMENT) | 1) * ALIGNMENT;
 }
 
-/* A batch is cut into stretches: as many whole tiles as its kernel takes, then the same for what is left, as if that
- * were the batch. The last whole tile joins what is left, if the plan cuts so many tokens another way: 13 may be
- * 4 + 4 + 5. An elastic kernel's stretch is a single tile. Each stretch has its own kernel's kind of tables.
- * planning/leftovers.py counts on these rules. */
+/* The tokens of a batch that one kernel takes, with its own kind of tables. Those that it leaves are cut as if they
+ * were the batch. planning/stretches.py decides the cuts, and the plan lists them. */
 typedef struct {
   const choice *choice;
-  const kernel *kernel; /* the choice's, or its plainest */
+  const kernel *kernel; /* the choice's */
   int64_t first, tokens, tile, token_bytes;
   char *tables;
 } stretch;
@@ -31,10 +29,8 @@ static int next_stretch(const job *j, stretch *s) {
   if (s->first == j->batch) return 0;
   const int64_t left = j->batch - s->first;
   s->choice = choose(j->layer, left), s->kernel = s->choice->kernel;
-  if (tile_for(s->kernel, left) > left) s->kernel = s->kernel->plainest; /* a schedule may ask for too wide a tile */
-  const int64_t tile = s->tile = tile_for(s->kernel, left), over = left % tile;
-  s->tokens = s->kernel->elastic ? tile : left - over;
-  if (over && s->tokens > tile && choose(j->layer, tile + over)->kernel->tokens != tile) s->tokens -= tile;
+  const int64_t tile = s->tile = tile_for(s->kernel, left);
+  s->tokens = s->kernel->elastic ? tile : left - s->choice->left_over[left % tile + (left < 2 * tile ? 0 : tile)];
   s->token_bytes = token_bytes(j->layer, s->kernel);
   return 1;
 }
@@ -102,7 +98,7 @@ static void run_kernel(const job *j, const stretch *s, const kernel *k, range bl
   const int64_t each = (blocks.end - blocks.first) / k->streams;
   const int64_t tiles = (tokens.end - tokens.first) / (k->elastic ? 1 : k->tokens);
   const int64_t lines = s->token_bytes / ALIGNMENT, records = records_of(j->layer);
-  const int64_t inputs = k == s->choice->kernel && tiles > 1 ? s->choice->panel_inputs : 0;
+  const int64_t inputs = k == s->kernel && tiles > 1 ? s->choice->panel_inputs : 0;
   const int64_t most = inputs ? ceil_div(records, ceil_div(j->layer->inputs, inputs)) : records;
   for (int64_t first = 0; first < records; first += most) {
     const int64_t count = least(most, records - first);

@@ -117,27 +117,22 @@ static void read_strip(const tmac_source *source, const tmac_layer *layer, int64
   }
 }
 
-int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t output, float zero, uint8_t *block, int row) {
+int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t from, float zero, void *packed, int64_t output) {
   const layout *l = layout_of(layer);
+  const int row = (int)(output % l->rows);
+  const int64_t bytes = block_bytes(layer);
+  uint8_t *block = (uint8_t *)packed + HEADER_BYTES + output / l->rows * bytes;
+  for (int64_t i = 0; !row && i < bytes; i++) block[i] = 0;
   int error = TMAC_OK;
   for (int64_t record = 0, records = records_of(layer); !error && record < records; record++) {
     strip s;
-    read_strip(source, layer, output, record, &s);
+    read_strip(source, layer, from, record, &s);
     if ((l->zeros == CONSTANT && s.zero != zero) || (!l->offsets && s.offset != 0)) error = TMAC_ERROR_VALUE;
     if (!error && l->grid) error = read_runs(l, &s);
     for (const piece *p = l->pieces; !error && p < l->pieces + l->piece_count; p++)
       if (!p->per_block || !record)
         error = (p->field == CODES ? put_codes : put_values)(l, p, &s, block + p->offset + record * l->record_bytes, row);
   }
-  return error;
-}
-
-static int pack_block(const tmac_layer *layer, const tmac_source *source, float zero, int64_t index, uint8_t *block) {
-  const int64_t rows = layout_of(layer)->rows, bytes = block_bytes(layer);
-  int error = TMAC_OK;
-  for (int64_t i = 0; i < bytes; i++) block[i] = 0;
-  for (int row = 0; !error && row < least(rows, layer->outputs - index * rows); row++)
-    error = tmac_pack_row(layer, source, index * rows + row, zero, block, row);
   return error;
 }
 
@@ -151,8 +146,8 @@ int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, 
   const float zero = source->zeros ? source->zeros[0] : source->zero;
   if (!takes_zero(l, zero)) return TMAC_ERROR_VALUE;
   clear_header(packed);
-  for (int64_t index = 0; !error && index < ceil_div(layer->outputs, l->rows); index++)
-    error = pack_block(layer, source, zero, index, (uint8_t *)packed + HEADER_BYTES + index * block_bytes(layer));
+  for (int64_t output = 0; !error && output < layer->outputs; output++)
+    error = tmac_pack_row(layer, source, output, zero, packed, output);
   if (!error) write_header(packed, layer, zero);
   return error;
 }

@@ -3,17 +3,18 @@
  * A record holds one GGUF block from each of its rows, and every record has the same arrangement. So 16 records are
  * packed at once, one in each lane of a vector, and each step of the description moves 16 bytes. Where a GGUF block
  * has several scales, it fills as many of the layout's records, which count as one here. */
-#include "catalogue.h"
-#include "gguf.h"
 #include "gguf_grids.h"
+#include "unpack.h"
 
 enum { RECORDS_PER_TASK = 4 * LANES, SYMBOL_BYTES = 4 };
 
-static const tmac_gguf_type *type_for(const tmac_layer *layer, int id) {
-  const char *format = ((const entry *)layer->internal[ENTRY])->names[0];
+/* Finds the type that ggml numbers `id`, which must be of the layer's format and divide its rows into whole blocks. */
+static int find_type(const tmac_layer *layer, int id, const tmac_gguf_type **found) {
+  if (!is_found(layer)) return TMAC_ERROR_ARGUMENT;
   for (const tmac_gguf_type *type = tmac_gguf_types; type < tmac_gguf_types + tmac_gguf_type_count; type++)
-    if (type->id == id && same_text(type->format, format)) return type;
-  return 0;
+    if (type->id == id && same_text(type->format, format_of(layer)))
+      return *found = type, layer->inputs % type->inputs ? TMAC_ERROR_ARGUMENT : TMAC_OK;
+  return TMAC_ERROR_FORMAT;
 }
 
 /* How many of the layout's records a GGUF block fills. */
@@ -112,7 +113,7 @@ static int put_symbols(const records *out, const layout *l, const piece *p, int 
       int index = 0;
       for (int i = 0; i < least(l->run, l->inputs - first); i++) index |= codes[first + i][lane] << i * l->bits;
       if (l->symbols[index] < 0) return TMAC_ERROR_VALUE;
-      for (int i = 0; i < SYMBOL_BYTES; i++) ((uint8_t *)&symbol[i])[lane] = (uint8_t)(l->symbols[index] >> 8 * i);
+      for (int i = 0; i < SYMBOL_BYTES; i++) *lane_of(symbol + i, lane) = (uint8_t)(l->symbols[index] >> 8 * i);
     }
     put_value(out, p, start + p->item_at[item], symbol, SYMBOL_BYTES);
   }
@@ -271,16 +272,14 @@ static void pack_task(void *context, int64_t task) {
 
 int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
                    size_t packed_size, tmac_pool *pool) {
-  if (!is_found(layer) || !blocks) return TMAC_ERROR_ARGUMENT;
-  const tmac_gguf_type *found = type_for(layer, type);
-  if (!found) return TMAC_ERROR_FORMAT;
-  if (layer->inputs % found->inputs) return TMAC_ERROR_ARGUMENT;
+  const tmac_gguf_type *found;
+  int error = blocks ? find_type(layer, type, &found) : TMAC_ERROR_ARGUMENT;
+  if (error) return error;
   const int64_t per_block = layer->inputs / found->inputs;
   if (blocks_size < (size_t)(layer->outputs * per_block * found->bytes)) return TMAC_ERROR_SIZE;
-  const int error = check_buffer(packed, packed_size, tmac_packed_size(layer));
-  if (error) return error;
+  if ((error = check_buffer(packed, packed_size, tmac_packed_size(layer)))) return error;
   clear_header(packed);
-  const int64_t count = ceil_div(layer->outputs, layout_of(layer)->rows) * per_block;
+  const int64_t count = blocks_of(layer) * per_block;
   packing job = {layer, found, blocks, (uint8_t *)packed + HEADER_BYTES, count, TMAC_OK};
   const int64_t tasks = ceil_div(count, RECORDS_PER_TASK);
   if (pool) pool->run(pool, (int)layer->threads, pack_task, &job, tasks);
@@ -289,7 +288,7 @@ int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t
   return job.error;
 }
 
-/* ---- Unpacking: 16 records of one row at a time ---- */
+/* ---- Unpacking: 16 records of one row at a time. ---- */
 
 typedef struct {
   const uint8_t *starts[LANES];
@@ -310,7 +309,7 @@ static void get_value(const sources *in, const piece *p, int at, lanes *value, i
   }
 }
 
-static void get_codes(const sources *in, const piece *p, int start, lanes *codes, int fours) {
+static void gather_codes(const sources *in, const piece *p, int start, lanes *codes, int fours) {
   for (int four = 0; four < fours; four++, codes += 4) {
     const int place = start + p->item_at[four];
     for (int i = 0; !p->planes && i < 4; i++)
@@ -324,58 +323,38 @@ static void get_codes(const sources *in, const piece *p, int start, lanes *codes
 }
 
 /* A symbol may be spread over several pieces, so this reads them all. */
+SPECIALISED void get_symbol(const sources *in, const layout *l, int row, int item, lanes *bytes, int count) {
+  for (int i = 0; i < count; i++) bytes[i] = splat(0);
+  for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++)
+    if (p->field == SYMBOLS) get_value(in, p, piece_start(l, p, row) + p->item_at[item], bytes, count);
+}
+
+/* For a layout with symbols and no table, such as one in base 3. */
 static int get_symbols(const sources *in, const layout *l, int row, lanes *codes) {
-  const int runs = 1 << l->run * l->bits;
-  for (int item = 0, first = 0; first < l->inputs; item++, first += l->run) {
-    lanes bytes[SYMBOL_BYTES] = {0};
-    for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++)
-      if (p->field == SYMBOLS) get_value(in, p, piece_start(l, p, row) + p->item_at[item], bytes, SYMBOL_BYTES);
-    for (int lane = 0; lane < LANES; lane++) {
+  const spelling s = l->spelling;
+  for (int item = 0, first = 0; first < l->inputs; item++, first += s.run) {
+    lanes bytes[SYMBOL_BYTES];
+    get_symbol(in, l, row, item, bytes, SYMBOL_BYTES);
+    for (int lane = 0, count = (int)least(s.run, l->inputs - first); lane < LANES; lane++) {
       uint32_t symbol = 0;
       for (int i = 0; i < SYMBOL_BYTES; i++) symbol |= (uint32_t)bytes[i][lane] << 8 * i;
-      int index = 0;
-      while (index < runs && (uint32_t)l->symbols[index] != symbol) index++;
-      if (index == runs) return TMAC_ERROR_VALUE;
-      for (int i = 0; i < least(l->run, l->inputs - first); i++)
-        ((uint8_t *)&codes[first + i])[lane] = (uint8_t)(index >> i * l->bits & ((1 << l->bits) - 1));
+      if (symbol >= (uint32_t)s.count || (uint32_t)l->symbols[s.entries[symbol]] != symbol) return TMAC_ERROR_VALUE;
+      for (int i = 0; i < count; i++) *lane_of(codes + first + i, lane) = s.entries[symbol] >> i * s.width & ((1 << s.width) - 1);
     }
   }
   return TMAC_OK;
 }
 
-/* Weights from tmac_pack may have any codebook. It is the same in every block and row, so the first will do. */
-static int has_codebook(const layout *l, const uint8_t *block, const tmac_gguf_type *type) {
-  sources in;
-  for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
-    if (p->field != CODEBOOK) continue;
-    for (int lane = 0; lane < LANES; lane++) in.starts[lane] = block + (p->per_block ? 0 : l->head_bytes);
-    for (int item = 0; item < 1 << l->bits; item++) {
-      lanes entry = {0};
-      get_value(&in, p, piece_start(l, p, 0) + p->item_at[item], &entry, 1);
-      if ((entry[0] ^ (type->codebook[item] + CODEBOOK_BIAS)) >> p->first_bit & ((1 << p->bits) - 1)) return 0;
-    }
-  }
-  return 1;
-}
-
-/* Likewise, each row may have any factor. */
-static int has_factor(const layout *l, const uint8_t *block, int row, const tmac_gguf_type *type) {
-  for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++)
-    for (int bit = 0; p->field == FACTORS && bit < p->bits; bit++) {
-      const int at = piece_start(l, p, row) + bit, own = p->first_bit + bit;
-      if ((block[at >> 3] >> (at & 7) ^ ((const uint8_t *)&type->factor)[own >> 3] >> (own & 7)) & 1) return 0;
-    }
+/* Weights from tmac_pack may have any codebook. It is the same in every block and row, so one will do. */
+static int has_codebook_of(const cursor *c, const tmac_gguf_type *type) {
+  for (int code = 0; has_field(c->layout, CODEBOOK) && code < 1 << c->layout->bits; code++)
+    if (get_codebook(c, code) != type->codebook[code]) return 0;
   return 1;
 }
 
 static int get_table_symbols(const sources *in, const layout *l, int row, const tmac_gguf_type *type, lanes items[ITEMS]) {
-  const grid *g = l->grid;
   symbol symbols[MOST_SYMBOLS];
-  for (int item = 0; item < l->inputs / g->symbol_run; item++) {
-    symbols[item][0] = symbols[item][1] = splat(0);
-    for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++)
-      if (p->field == SYMBOLS) get_value(in, p, piece_start(l, p, row) + p->item_at[item], symbols[item], 2);
-  }
+  for (int item = 0; item < l->inputs / l->grid->symbol_run; item++) get_symbol(in, l, row, item, symbols[item], 2);
   return from_symbols(l, type, symbols, items);
 }
 
@@ -387,14 +366,13 @@ static void get_flags(const sources *in, const layout *l, const piece *p, int st
 }
 
 static int get_share(const sources *in, const layout *l, int row, int share, const tmac_gguf_type *type, lanes items[ITEMS]) {
-  int has_symbols = 0;
   for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++) {
     const int start = piece_start(l, p, row);
     lanes *values = items + first_item(l, p, share);
     switch (p->field) {
-      case CODES: get_codes(in, p, start, values, l->inputs / 4); break;
-      case SYMBOLS: has_symbols = 1; break;
+      case CODES: gather_codes(in, p, start, values, l->inputs / 4); break;
       case FLAGS: get_flags(in, l, p, start, items); break;
+      case SYMBOLS:
       case CODEBOOK:
       case FACTORS: break;
       case SUB_SCALES:
@@ -405,7 +383,7 @@ static int get_share(const sources *in, const layout *l, int row, int share, con
     }
   }
   if (has_table(l)) return get_table_symbols(in, l, row, type, items);
-  return has_symbols ? get_symbols(in, l, row, items + AT_CODES + share * l->inputs) : TMAC_OK;
+  return l->spelling.run ? get_symbols(in, l, row, items + AT_CODES + share * l->inputs) : TMAC_OK;
 }
 
 static int unpack_records(const layout *l, const tmac_gguf_type *type, const uint8_t *first, int count, int row,
@@ -423,26 +401,24 @@ static int unpack_records(const layout *l, const tmac_gguf_type *type, const uin
 
 int tmac_unpack_gguf(const tmac_layer *layer, int type, const void *packed, size_t packed_size, int64_t first_output,
                      int64_t outputs, void *blocks, size_t blocks_size) {
-  if (!is_found(layer) || !blocks) return TMAC_ERROR_ARGUMENT;
-  const tmac_gguf_type *found = type_for(layer, type);
-  if (!found) return TMAC_ERROR_FORMAT;
-  if (layer->inputs % found->inputs || first_output < 0 || outputs < 0 || outputs > layer->outputs - first_output)
-    return TMAC_ERROR_ARGUMENT;
-  int error = check_packed(layer, packed, packed_size);
+  const tmac_gguf_type *found;
+  int error = blocks ? find_type(layer, type, &found) : TMAC_ERROR_ARGUMENT;
   if (error) return error;
+  if (first_output < 0 || outputs < 0 || outputs > layer->outputs - first_output) return TMAC_ERROR_ARGUMENT;
+  if ((error = check_packed(layer, packed, packed_size))) return error;
   const layout *l = layout_of(layer);
   const int64_t per_block = layer->inputs / found->inputs, record_bytes = shares_of(l, found) * l->record_bytes;
   if (blocks_size < (size_t)(outputs * per_block * found->bytes)) return TMAC_ERROR_SIZE;
-  const uint8_t *first_block = (const uint8_t *)packed + HEADER_BYTES;
-  if (((const header *)packed)->zero != found->zero || !has_codebook(l, first_block, found)) return TMAC_ERROR_VALUE;
+  const cursor top = row_cursor(l, packed, block_bytes(layer), 0);
+  if (((const header *)packed)->zero != found->zero || !has_codebook_of(&top, found)) return TMAC_ERROR_VALUE;
 
   uint8_t *next = blocks;
   for (int64_t output = first_output; output < first_output + outputs; output++) {
-    const uint8_t *start = first_block + output / l->rows * block_bytes(layer) + l->head_bytes;
-    if (!has_factor(l, start - l->head_bytes, (int)(output % l->rows), found)) return TMAC_ERROR_VALUE;
+    const cursor c = row_cursor(l, packed, block_bytes(layer), output);
+    if (l->real == E4M3 && get_real(&c, FACTORS) != found->factor) return TMAC_ERROR_VALUE;
     for (int64_t record = 0; !error && record < per_block; record += LANES) {
       const int count = (int)least(LANES, per_block - record);
-      error = unpack_records(l, found, start + record * record_bytes, count, (int)(output % l->rows), next);
+      error = unpack_records(l, found, c.block + l->head_bytes + record * record_bytes, count, c.row, next);
       next += count * found->bytes;
     }
   }

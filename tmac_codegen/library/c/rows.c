@@ -7,10 +7,9 @@ static int read_row(const tmac_layer *layer, int64_t output, float *values) {
   const layout *l = layout_of(layer);
   const header *head = layer->internal[PACKED];
   const int32_t *order = layer->internal[ORDER];
-  cursor c = {l, (const uint8_t *)head + HEADER_BYTES + output / l->rows * block_bytes(layer), (int)(output % l->rows), 0};
+  cursor c = row_cursor(l, head, block_bytes(layer), output);
   float meanings[256];
-  uint32_t unused;
-  const int has_codebook = get_items(&c, CODEBOOK, 0, 1, &unused), top = (1 << l->bits) - 1;
+  const int has_codebook = has_field(l, CODEBOOK), top = (1 << l->bits) - 1;
   for (int code = 0; code <= top; code++) {
     meanings[code] = has_codebook ? get_codebook(&c, code) : (float)code;
     if (l->grid && l->grid->values) meanings[code] = (float)l->grid->values[code] / (float)l->grid->divisor;

@@ -11,13 +11,23 @@ typedef struct {
   int64_t record;
 } cursor;
 
+/* At the first record of one output of packed weights. */
+static inline cursor row_cursor(const layout *l, const void *packed, int64_t bytes_of_block, int64_t output) {
+  return (cursor){l, (const uint8_t *)packed + HEADER_BYTES + output / l->rows * bytes_of_block, (int)(output % l->rows), 0};
+}
+
+static inline int has_field(const layout *l, int field) {
+  for (int i = 0; i < l->piece_count; i++)
+    if (l->pieces[i].field == field) return 1;
+  return 0;
+}
+
 static inline const uint8_t *start_of(const cursor *c, const piece *p) {
   return c->block + p->offset + (p->per_block ? 0 : c->record * c->layout->record_bytes);
 }
 
-/* Items of any field but the codes. Those of a field that the layout lacks are 0. Returns whether it has the field. */
-static __attribute__((noinline)) int get_items(const cursor *c, int field, int first, int count, uint32_t *items) {
-  int found = 0;
+/* Items of any field but the codes. Those of a field that the layout lacks are 0. */
+static __attribute__((noinline)) void get_items(const cursor *c, int field, int first, int count, uint32_t *items) {
   for (int i = 0; i < count; i++) items[i] = 0;
   for (const piece *p = c->layout->pieces; p < c->layout->pieces + c->layout->piece_count; p++) {
     if (p->field != field) continue;
@@ -28,9 +38,7 @@ static __attribute__((noinline)) int get_items(const cursor *c, int field, int f
       for (int byte = 0; 8 * byte < (at & 7) + p->bits; byte++) bits |= (uint64_t)start[(at >> 3) + byte] << 8 * byte;
       items[i] |= (uint32_t)(bits >> (at & 7) & (((uint64_t)1 << p->bits) - 1)) << p->first_bit;
     }
-    found = 1;
   }
-  return found;
 }
 
 static inline uint32_t get_item(const cursor *c, int field, int item) {
@@ -78,18 +86,18 @@ static inline void get_plain_codes(const cursor *c, int first, int count, uint8_
 /* Up to WINDOW codes of the record, from a multiple of WINDOW. */
 static inline int get_codes(const cursor *c, int first, int count, uint8_t *codes) {
   const layout *l = c->layout;
-  const spelling *s = &l->spelling;
-  if (!s->run) return get_plain_codes(c, first, count, codes), TMAC_OK;
+  const spelling s = l->spelling;
+  if (!s.run) return get_plain_codes(c, first, count, codes), TMAC_OK;
   uint32_t items[WINDOW];
-  get_items(c, SYMBOLS, first / s->run, (first + count - 1) / s->run - first / s->run + 1, items);
-  for (int i = 0, item = 0, place = first % s->run; i < count; item++, place = 0) {
-    if (items[item] >= (uint32_t)s->count) return TMAC_ERROR_VALUE;
-    for (; place < s->run && i < count; place++)
-      codes[i++] = (uint8_t)(s->entries[items[item]] >> place * s->width & ((1 << s->width) - 1));
+  get_items(c, SYMBOLS, first / s.run, (first + count - 1) / s.run - first / s.run + 1, items);
+  for (int i = 0, item = 0, place = first % s.run; i < count; item++, place = 0) {
+    if (items[item] >= (uint32_t)s.count) return TMAC_ERROR_VALUE;
+    for (uint32_t entry = s.entries[items[item]] >> place * s.width; place < s.run && i < count; place++, entry >>= s.width)
+      codes[i++] = (uint8_t)(entry & ((1 << s.width) - 1));
   }
-  if (!l->grid || !l->grid->flag_run) return TMAC_OK;
+  if (!l->grid || !has_field(l, FLAGS)) return TMAC_OK;
   const int shift = __builtin_ctz(l->grid->flag_run);
-  if (get_items(c, FLAGS, first >> shift, ((count - 1) >> shift) + 1, items))
-    for (int i = 0; i < count; i++) codes[i] |= (uint8_t)(items[i >> shift] << (l->bits - 1));
+  get_items(c, FLAGS, first >> shift, ((count - 1) >> shift) + 1, items);
+  for (int i = 0; i < count; i++) codes[i] |= (uint8_t)(items[i >> shift] << (l->bits - 1));
   return TMAC_OK;
 }
