@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 from model_files import check_layer, gptq_tensors, known, write_checkpoint, write_gguf
@@ -180,7 +180,7 @@ def test_a_tag_names_a_gguf_file_as_in_llama_cpp(tmp_path, downloads, monkeypatc
     write_files(tmp_path, "m-BF16.gguf", "m.f16.gguf", "a-mmproj-F16.gguf", "m-Q4_K_M.gguf", "big/m-UD-Q2_K_XL.gguf")
     for tag, name in [("F16", "m.f16.gguf"), ("q4_k_m", "m-Q4_K_M.gguf"), ("Q2_K_XL", "big/m-UD-Q2_K_XL.gguf")]:
         assert files_read(f"owner/repo:{tag}") == files_read(f"{tmp_path}:{tag}") == [name]
-    with pytest.raises(TmacError, match=r"no GGUF file with Q4_K in its name.*\n.*Q2_K_XL"):
+    with pytest.raises(TmacError, match=r"no GGUF file with Q4_K in its name(.*\n)+.*Q2_K_XL"):
         read_model("owner/repo:Q4_K")
 
     monkeypatch.chdir(tmp_path)
@@ -188,6 +188,43 @@ def test_a_tag_names_a_gguf_file_as_in_llama_cpp(tmp_path, downloads, monkeypatc
         assert select(workload, [TARGETS["avx2"]]).models[0][0].file.name == name
     with pytest.raises(TmacError, match="give a format to quantise it"):  # so it was opened
         select("owner/repo:Q4_K_M", [TARGETS["avx2"]])
+
+
+@pytest.mark.parametrize(
+    "model", ["tiny-Q8_0.gguf", "tiny-MTP-Q8_0.gguf", "tiny-imatrix-Q8_0.gguf", "z/tiny-Q8_0.gguf"]
+)
+@pytest.mark.parametrize(
+    "companion",
+    ["MTP/a-Q8_0.gguf", "mtp-a-Q8_0.gguf", "Draft-Q8_0.gguf", "a-MMPROJ-Q8_0.gguf", "a-projector-Q8_0.gguf"],
+)
+def test_a_tag_never_opens_a_draft_head_or_a_projector(tmp_path, downloads, model, companion):
+    write_files(tmp_path, companion)
+    with pytest.raises(TmacError, match=f"no GGUF file with Q8_0.*\n.*{companion}"):
+        read_model("owner/repo:Q8_0")
+    write_files(tmp_path, model)
+    assert files_read("owner/repo:Q8_0") == files_read(f"{tmp_path}:Q8_0") == files_read("owner/repo") == [model]
+
+
+def test_a_tag_that_only_the_draft_head_has_is_refused(tmp_path):
+    write_files(tmp_path, "tiny-Q4_0.gguf", "tiny-Q4_0-EAGLE3.gguf", "tiny-Q8_0-EAGLE3.gguf", "old/tiny-Q4_0.gguf")
+    assert files_read(f"{tmp_path}:Q4_0") == ["tiny-Q4_0.gguf"]
+    with pytest.raises(TmacError, match="no GGUF file with Q8_0"):
+        read_model(f"{tmp_path}:Q8_0")
+
+
+def test_offline_a_repository_is_read_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cached = tmp_path / "models--owner--repo"
+    (cached / "refs").mkdir(parents=True)
+    for branch, commit, names in [("main", "a" * 40, [ONE, "sub/m-Q8_0.gguf"]), ("v1", "b" * 40, ["old.gguf"])]:
+        (cached / "refs" / branch).write_text(commit)
+        write_files(cached / "snapshots" / commit, *names)
+    assert files_read("owner/repo") == [ONE]
+    assert files_read("owner/repo:Q8_0") == files_read("owner/repo/sub") == ["sub/m-Q8_0.gguf"]
+    assert files_read("owner/repo@v1") == files_read(f"owner/repo@{'b' * 40}") == ["old.gguf"]
+    with pytest.raises(TmacError, match=r"owner/other.*HF_HUB_OFFLINE"):
+        read_model("owner/other")
 
 
 @pytest.mark.parametrize("name", ["m.gguf", ONE, "m.onnx", INDEX])

@@ -1,4 +1,5 @@
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -111,6 +112,7 @@ def transforms(location, **use):
         ({"spinquant_config": {"r4": True}}, ["down"]),
         (transforms("input", targets=["re:.*down_proj$"]), ["down"]),
         (transforms("output", targets=["Linear"], ignore=["mlp.down_proj"]), ["up"]),
+        (transforms("input", targets=["re:renamed.*down_proj$"]), ["up", "down"]),
         (transforms("weight_input", targets=["Linear"]), []),
     ],
 )
@@ -155,6 +157,47 @@ def test_settings_in_a_file_of_their_own(tmp_path, file, config, pack, encoding)
     check_layer(read_model(write_checkpoint(tmp_path, pack(layer))), "proj.weight", layer.dense, "w4g32z")
 
 
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "sym": False}
+
+
+@pytest.mark.parametrize("key", ["packing_format", "backend"])
+@pytest.mark.parametrize(
+    ("packing", "pack"),
+    [
+        *((packing, gptq_tensors) for packing in (None, "auto", "auto_round:gptq", "auto_round:auto_gptq")),
+        *((packing, lambda layer: gptq_tensors(layer, 2)) for packing in ("auto_round", "auto_round:gptqmodel")),
+        *((packing, awq_tensors) for packing in ("auto_round:awq", "auto_round:auto_awq")),
+    ],
+)
+def test_auto_rounds_packings(tmp_path, key, packing, pack):
+    layer = known(4, 32)
+    model = read_model(write_checkpoint(tmp_path, pack(layer), AUTO_ROUND | {key: packing}))
+    check_layer(model, "proj.weight", layer.dense)
+
+
+@pytest.mark.parametrize("packing", ["mlx", "auto_round:mlx"])
+def test_auto_round_packed_for_mlx(tmp_path, packing):
+    layer = known(2, 32)
+    tensors = mlx_tensors(layer)
+    config = {
+        "quantization_config": AUTO_ROUND | {"packing_format": packing},
+        "quantization": {"bits": 4, "group_size": 32, "proj": {"bits": 2, "group_size": 32}},
+    }
+    (write_checkpoint(tmp_path, tensors) / "config.json").write_text(json.dumps(config))
+    expected = np.float32(layer.codes) * layer.scales.repeat(32, 1) + tensors["proj.biases"].repeat(32, 1)
+    check_layer(read_model(tmp_path), "proj.weight", expected, "w2g32o")
+
+
+def test_a_layers_name_in_extra_config_is_never_used_as_a_pattern(tmp_path, monkeypatch):
+    """As one, the router's would match gate_proj, and each would be tried on every layer."""
+    layer, compiled, compile = known(4, 32), [], re.compile
+    tensors = gptq_tensors(layer, name="mlp.gate_proj") | {"mlp.gate.weight": layer.dense}
+    write_checkpoint(tmp_path, tensors, AUTO_ROUND | {"extra_config": {"mlp.gate": {"bits": 16}, "head$": {"bits": 8}}})
+    monkeypatch.setattr(re, "compile", lambda pattern, *flags: compiled.append(pattern) or compile(pattern, *flags))
+    check_layer(read_model(tmp_path), "mlp.gate_proj.weight", layer.dense)
+    assert compiled == ["head$"]
+
+
 def test_awq(tmp_path):
     layer = known(4, 32, outputs=104)
     check_layer(read_model(write_checkpoint(tmp_path, awq_tensors(layer), AWQ)), "proj.weight", layer.dense, "w4g32z")
@@ -165,6 +208,39 @@ def test_compressed_tensors_packed(tmp_path, bits, padded):
     layer = known(bits, 64, outputs=101, shuffle=True)
     model = read_model(write_checkpoint(tmp_path, compressed_tensors(layer, padded), compressed_config(bits, 64)))
     check_layer(model, "proj.weight", layer.dense, f"w{bits}g64z")
+
+
+def config_groups(*groups):
+    """Each is a target, bits and a group size."""
+    schemes = {
+        target: compressed_config(bits, group)["config_groups"]["all"] | {"targets": [target]}
+        for target, bits, group in groups
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": schemes}
+
+
+@pytest.mark.parametrize("others", [[], [("Linear", 8, 64)], [("re:a", 4, 32), ("b", 2, 64), ("c", 4, 64)]])
+@pytest.mark.parametrize("target", ["model.proj", r"re:model\..*proj$"])
+def test_compressed_tensors_targets_may_have_names_that_the_file_lacks(tmp_path, target, others):
+    layer = known(4, 64)
+    model = read_model(write_checkpoint(tmp_path, compressed_tensors(layer), config_groups(*others, (target, 4, 64))))
+    check_layer(model, "proj.weight", layer.dense, "w4g64z")
+
+
+@pytest.mark.parametrize(("groups", "fitting"), [([("a", 4, 96), ("b", 4, 128)], 2), ([("a", 2, 96), ("b", 8, 96)], 0)])
+def test_compressed_tensors_group_is_never_guessed(tmp_path, groups, fitting):
+    tensors = compressed_tensors(known(4, 96))
+    del tensors["proj.weight_g_idx"]
+    with pytest.raises(TmacError, match=f"proj.*fit {fitting} of the config_groups"):
+        read_model(write_checkpoint(tmp_path, tensors, config_groups(*groups)))
+
+
+def test_vectors_that_no_layer_takes_are_listed(tmp_path):
+    layer = known(4, 64)
+    names = "proj.bias", "proj.input_scale", "attn.k_scale", "norm.weight", "proj.smooth_scale"
+    tensors = compressed_tensors(layer) | dict.fromkeys(names, layer.scales[:, 0])
+    model = read_model(write_checkpoint(tmp_path, tensors, compressed_config(4, 64)))
+    assert model.vectors == model.as_stored().vectors == ["norm.weight", "proj.smooth_scale"]
 
 
 def test_compressed_tensors_groups_unpacked_codes_and_floats(tmp_path):

@@ -144,13 +144,28 @@ def test_rotated_weights_are_uncovered_but_get_kernels(tmp_path):
     assert selection.models == [(model, ["k.weight"])]
 
 
-@pytest.mark.parametrize("inputs", [256, 192, 6])
-def test_i2_s_blocks_run_across_rows(tmp_path, inputs):
-    codes = RANDOM.integers(0, 3, (64, inputs))
-    packed = (codes.reshape(-1, 4, 32) << np.array([[6], [4], [2], [0]])).sum(1).astype(np.uint8)
+def write_i2_s(file, codes, block_bytes):
+    packed = (codes.reshape(-1, 4, block_bytes) << np.array([[6], [4], [2], [0]])).sum(1).astype(np.uint8)
     raw = np.frombuffer(packed.tobytes() + struct.pack("<f28x", 0.3), np.uint8)
-    model = read_model(write_gguf(tmp_path / "m.gguf", {"w": (36, codes.shape, raw)}))
+    return write_gguf(file, {"w": (36, codes.shape, raw)})
+
+
+@pytest.mark.parametrize("inputs", [256, 192, 6])
+@pytest.mark.parametrize(("order", "block_bytes"), [(None, 32), ("x86", 32), ("arm", 16)])
+def test_i2_s_blocks_run_across_rows(tmp_path, caplog, inputs, order, block_bytes):
+    codes = RANDOM.integers(0, 3, (64, inputs))
+    model = read_model(write_i2_s(tmp_path / "m.gguf", codes, block_bytes), i2_s_order=order)
     check_layer(model, "w", np.float32(codes - 1) * np.float32(0.3), "w2grow-f32")
+    assert ("x86 builds is assumed" in caplog.text) == (order is None)
+
+
+def test_the_environment_names_i2_s_order(tmp_path, monkeypatch):
+    codes = RANDOM.integers(0, 3, (64, 128))
+    file = write_i2_s(tmp_path / "m.gguf", codes, 16)
+    monkeypatch.setenv("TMAC_I2_S_ORDER", "arm")
+    check_layer(read_model(file), "w", np.float32(codes - 1) * np.float32(0.3))
+    with pytest.raises(TmacError, match="x86 or arm, not 'neon'"):
+        read_model(file, i2_s_order="neon")
 
 
 def test_experts_have_an_entry_and_a_bias_each(tmp_path):

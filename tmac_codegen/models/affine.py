@@ -1,4 +1,4 @@
-"""Zero points and group indices, which several formats store in full even when they say nothing."""
+"""Zero points and group indices. Several formats store them in full even when they are constant, or in order."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..runtime.formats import WHOLE_ROW, Zeros
 
 
 def outline(bits: int, group_size: int) -> Format:
-    """The format that a config's numbers give, checked."""
+    """A format with these bits and groups. In configs, a group of -1 is the whole row."""
     return Format(bits, WHOLE_ROW if group_size == -1 else group_size)
 
 

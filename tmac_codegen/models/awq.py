@@ -8,7 +8,6 @@ scales   (groups, outputs)
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..runtime import QuantizedWeights, TmacError
 from .affine import classify_zeros, outline
 from .bit_fields import Bytes, stream_words
 from .checkpoint import Checkpoint, Module
-from .gptq import layer_settings
+from .layer_settings import LayerSettings
 from .model import Entry
 from .settings import setting
 from .tensors import REALS, Tensor, blame
@@ -28,8 +27,8 @@ def read(checkpoint: Checkpoint) -> Iterator[Entry]:
         version = setting(config, "version", str, setting(config, "format", str, "gemm"))
         if version.lower() != "gemm":
             raise TmacError(f"the AWQ version is {version!r}, and only gemm is read")
-    old_names = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")}
-    return checkpoint.each_module("qweight", partial(_layer, old_names | config))
+        settings = LayerSettings(checkpoint)
+    return checkpoint.each_module("qweight", partial(_layer, settings))
 
 
 def _unpack(tensor: Tensor, start: int, stop: int) -> Bytes:
@@ -41,8 +40,9 @@ def _unpack(tensor: Tensor, start: int, stop: int) -> Bytes:
     return fields.reshape(-1, words.shape[1])[: stop - start]
 
 
-def _layer(config: dict[str, Any], module: Module) -> list[Entry]:
-    config = layer_settings(config, module.name)
+def _layer(settings: LayerSettings, module: Module) -> list[Entry]:
+    config = settings.of(module.name)
+    config = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")} | config  # AutoAWQ's own names
     format = outline(setting(config, "bits", int), setting(config, "group_size", int))
     if format.bits != 4:
         raise TmacError(f"the config says {format.bits} bits, and AWQ is read only at 4")

@@ -57,7 +57,8 @@ class Module:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor]  # those that no reader has taken yet
+    modules: set[str]  # the names of all that have a tensor
     config_file: Path
     quantization: dict[str, Any]
     tied_head: bool
@@ -89,8 +90,23 @@ def open_checkpoint(folder: Folder, name: str) -> Checkpoint:
         if folder.has(file) and quantization.get("quant_method", method) == method:
             config_file = config_file if quantization else folder.file(file)
             quantization = {"quant_method": method} | folder.read_json(file) | quantization
+    with blame(config_file):
+        if setting(quantization, "quant_method", str, "").lower() in ("auto-round", "intel/auto-round"):
+            quantization |= _auto_round_packing(quantization, config)
     tensors = _open_shards(folder, name)
-    return Checkpoint(tensors, config_file, quantization, tied, transposed_layers(tensors, config))
+    modules = {name.rpartition(".")[0] for name in tensors}
+    return Checkpoint(tensors, modules, config_file, quantization, tied, transposed_layers(tensors, config))
+
+
+def _auto_round_packing(quantization: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """auto-round writes other methods' tensors. These are the settings by which that method would describe them."""
+    packing = setting(quantization, "packing_format", str, setting(quantization, "backend", str, "auto"))
+    if "awq" in packing:
+        return {"quant_method": "awq"}
+    if "mlx" in packing:
+        return setting(config, "quantization", dict, {}) | {"quant_method": "mlx"}
+    is_version_1 = packing == "auto" or ("gptq" in packing and "gptqmodel" not in packing)
+    return {"quant_method": "gptq", "checkpoint_format": "gptq" if is_version_1 else "gptq_v2"}
 
 
 def _open_shards(folder: Folder, name: str) -> dict[str, Tensor]:

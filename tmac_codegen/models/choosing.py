@@ -9,8 +9,11 @@ from .folders import INDEX, Folder, parts
 SUFFIXES = (".gguf", ".safetensors", ".onnx", INDEX)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
-# What llama.cpp keeps beside a model: importance matrices, vision projectors and draft models.
-_GGUF_COMPANION = re.compile(r"(imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-)[^/]*\.gguf$")
+# A GGUF model is often published with companions: vision projectors, importance matrices and draft heads.
+_DRAFT = "mtp|dflash|eagle3|dspark|draft"
+_COMPANION = re.compile(rf"(mmproj|projector|(^|/)({_DRAFT})[-_./]).*gguf$", re.IGNORECASE)
+# A whole model's name may have these words too, to say that it has a draft head, or how it was quantised.
+_PERHAPS_COMPANION = re.compile(rf"(?<![a-z])(imatrix|{_DRAFT})(?![a-z])[^/]*\.gguf$", re.IGNORECASE)
 
 
 def is_model(name: str) -> bool:
@@ -29,18 +32,27 @@ def choose(folder: Folder, names: list[str], tag: str | None) -> tuple[Folder, s
         pickled = any(name.endswith(_PICKLES) for name in names)
         advice = ": pickled weights are never loaded, so convert them to safetensors" if pickled else ""
         raise TmacError(f"{folder.label} holds no .gguf, .safetensors or .onnx file{advice}")
-    models = [name for name in models if not _GGUF_COMPANION.search(name)] or models
-    chosen = PurePosixPath(_tagged(folder, models, tag) if tag else _only(folder, models))
+    chosen = PurePosixPath(
+        _tagged(folder, models, tag) if tag else _only(folder, _without_companions(models) or models)
+    )
     return folder.below(chosen.parent), chosen.name
 
 
+def _without_companions(names: list[str]) -> list[str]:
+    names = [name for name in names if not _COMPANION.search(name)]
+    return [name for name in names if not _PERHAPS_COMPANION.search(name)] or names
+
+
 def _tagged(folder: Folder, models: list[str], tag: str) -> str:
-    """The file that llama.cpp would take: the first that has the tag as a whole word, so that F16 is not BF16."""
+    """The first GGUF model, nearest the top, that has the tag as a whole word, so that F16 is not BF16."""
     word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
-    for name in models:
-        if name.endswith(".gguf") and word.search(name):
-            return name
-    raise TmacError(f"{folder.label} has no GGUF file with {tag} in its name. Its models:{listing(folder, models)}")
+    ggufs = _without_companions([name for name in models if name.endswith(".gguf")])
+    if tagged := list(filter(word.search, ggufs)):
+        return min(tagged, key=lambda name: name.count("/"))
+    raise TmacError(
+        f"{folder.label} has no GGUF file with {tag} in its name, projectors and draft heads apart. "
+        f"Name one of its files:{listing(folder, models)}"
+    )
 
 
 def _only(folder: Folder, models: list[str]) -> str:

@@ -10,9 +10,10 @@ weight_global_scale.
 """
 
 import math
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from ..runtime import QuantizedWeights, TmacError, reals
 from .affine import classify_zeros, input_order, outline
 from .bit_fields import Bytes, stream_words, unpack_stream
 from .checkpoint import Checkpoint, Module
-from .dense import is_embedding
+from .compressed_targets import Targets, class_of
 from .ggml_types import TYPES
-from .model import Entry
-from .settings import matches, setting, strings
-from .tensors import REALS, Tensor
+from .model import Entry, Layer
+from .settings import setting, strings
+from .tensors import REALS, Tensor, blame
 
 _PARTS = (
     "weight",
@@ -38,26 +39,55 @@ _PARTS = (
     "weight_global_scale",
 )
 _FP4_TYPES = {16: "NVFP4", 32: "MXFP4"}  # by group
+# The ranges to which that library rounds activations and attention's cache. Here activations are rounded afresh.
+_ACTIVATION_RANGE = re.compile(r"\.(input|output|q|k|v)_(scale|global_scale|zero_point)$")
+
+Scheme = dict[str, Any]  # a config group's settings for weights
 
 
 def read(checkpoint: Checkpoint) -> Iterator[Entry]:
-    return checkpoint.each_module("weight_scale", partial(_layer, checkpoint.quantization))
+    with blame(checkpoint.config_file):
+        named = setting(checkpoint.quantization, "config_groups", dict, {})
+        groups = [group for name in named if (group := setting(named, name, dict)).get("weights")]
+        schemes = {target: setting(group, "weights", dict) for group in groups for target in strings(group, "targets")}
+    targets, distinct = Targets(schemes), list({repr(scheme): scheme for scheme in schemes.values()}.values())
+    for name in list(filter(_ACTIVATION_RANGE.search, checkpoint.tensors)):
+        del checkpoint.tensors[name]
+
+    def read_layer(module: Module) -> list[Entry]:
+        if target := targets.naming(module.name):
+            return _layer(schemes[target], module)
+        return _layer(_fitting_scheme(module, distinct, schemes.get(class_of(module.name))), module)
+
+    return checkpoint.each_module("weight_scale", read_layer)
 
 
-def _scheme(config: dict[str, Any], module: str) -> dict[str, Any]:
-    """The weights' settings from the group with the closest target: a name, then a pattern, then a class."""
-    groups = setting(config, "config_groups", dict)
-    schemes = [setting(groups, name, dict) for name in groups]
-    targets = {target: scheme for scheme in schemes if scheme.get("weights") for target in strings(scheme, "targets")}
-    patterns = [target for target in sorted(targets) if target.startswith("re:") and matches(target[3:], module)]
-    for target in (module, *patterns, "Embedding" if is_embedding(f"{module}.weight") else "Linear"):
-        if target in targets:
-            return setting(targets[target], "weights", dict)
-    raise TmacError("it is quantised, but none of the config's config_groups targets it")
+def _fitting_scheme(module: Module, schemes: list[Scheme], of_its_class: Scheme | None) -> Scheme:
+    """The scheme of a module that no target names, found from its tensors' types and shapes.
+
+    A target may still mean it: targets use the loaded model's names, and transformers renames modules as it saves.
+    """
+    if len(schemes) == 1:
+        return schemes[0]
+    readable, unreadable = {}, []
+    for scheme in schemes:
+        own = {name: module.tensors[name] for part in _PARTS if (name := f"{module.name}.{part}") in module.tensors}
+        with suppress(TmacError):
+            ((_, entry),) = _layer(scheme, replace(module, tensors=own, taken=[]))
+            if not isinstance(entry, Layer):
+                unreadable.append(scheme)
+            elif scheme == of_its_class:
+                return scheme
+            else:
+                readable[entry.info.format] = scheme
+    fitting = list(readable.values()) or unreadable[:1]
+    if len(fitting) != 1:
+        raise TmacError(f"no target in the config names it, and its tensors fit {len(fitting)} of the config_groups")
+    return fitting[0]
 
 
 def _is_padded(words: int, inputs: int, bits: int) -> bool:
-    """Older versions keep each field inside one word, ten to a word at 3 bits. Only the width tells."""
+    """Whether no field straddles two words, as in that library's older versions. Only a row's length tells."""
     per_word = 32 // bits
     if 32 % bits == 0 or words != -(-inputs // per_word):
         return False
@@ -102,8 +132,7 @@ def _fp4_layer(module: Module, type_name: str) -> Entry:
     return module.layer(format, outputs, inputs, decode)
 
 
-def _layer(config: dict[str, Any], module: Module) -> list[Entry]:
-    scheme = _scheme(config, module.name)
+def _layer(scheme: Scheme, module: Module) -> list[Entry]:
     strategy = setting(scheme, "strategy", str, "group" if scheme.get("group_size") else "tensor")
     number = setting(scheme, "type", str, "int")
     is_fp4 = number == "float" and scheme.get("num_bits") == 4 and setting(scheme, "symmetric", bool, True)

@@ -1,4 +1,4 @@
-"""The tensors that no quantised format claimed: linear layers are rounded on request, and other matrices listed."""
+"""The tensors that no quantised format claimed: linear layers are rounded on request, and the rest are listed."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime import Format, QuantizedWeights, TmacError, quantize
-from .model import Entry, Layer, LayerInfo, Uncovered
+from .model import Entry, Layer, LayerInfo, Uncovered, Vector
 from .tensors import REALS, Tensor, blame, take_bias
 
 # Files don't record which matrices are multiplied by, so their names have to tell.
@@ -66,6 +66,7 @@ def read(
             yield from entries
     # Some of those were experts' biases, and have been taken since.
     yield from ((name, Uncovered(reason, tensors[name].nbytes)) for name, reason in left.items() if name in tensors)
+    yield from ((name, Vector()) for name, tensor in tensors.items() if len(tensor.shape) < 2)
 
 
 def _layers(tensors: dict[str, Tensor], tensor: Tensor, format: str | Format, transposed: bool) -> Iterator[Entry]:

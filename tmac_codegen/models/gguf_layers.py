@@ -1,7 +1,8 @@
 """The layers of a GGUF model, which may be split over several files."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -18,8 +19,12 @@ from .gguf_header import GgufFile, open_gguf
 from .model import Entry, Layer, LayerInfo, rotated
 from .tensors import REALS, Index, Tensor, blame, take_bias
 
+_I2_S_BLOCK_BYTES = {"x86": 32, "arm": 16}  # by the build of bitnet.cpp that wrote the file
 
-def read(folder: Folder, name: str, format: str | Format | None) -> Iterator[Entry]:
+_ReadRows = Callable[[Tensor, int, int], QuantizedWeights]
+
+
+def read(folder: Folder, name: str, format: str | Format | None, i2_s_order: str | None) -> Iterator[Entry]:
     tensors: dict[str, Tensor] = {}
     rotated_names: set[str] = set()
     for part in _open_parts(folder, name):
@@ -27,7 +32,15 @@ def read(folder: Folder, name: str, format: str | Format | None) -> Iterator[Ent
         for tensor in part.tensors:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise TmacError(f"{tensor.file}: tensor {tensor.name!r}: it is listed twice")
-    for entry in _matrices(tensors, format):
+    if i2_s_order and i2_s_order not in _I2_S_BLOCK_BYTES:
+        raise TmacError(f"the order of I2_S is x86 or arm, not {i2_s_order!r}")
+    if not i2_s_order and any(tensor.dtype == "I2_S" for tensor in tensors.values()):
+        logging.getLogger(__name__).warning(
+            "%s: I2_S doesn't record its order, so that of bitnet.cpp's x86 builds is assumed. "
+            "Set TMAC_I2_S_ORDER to x86 to confirm it, or to arm if an ARM build quantised the model.",
+            folder.file(name),
+        )
+    for entry in _matrices(tensors, format, partial(_i2_s_rows, _I2_S_BLOCK_BYTES[i2_s_order or "x86"])):
         is_rotated = entry[0] in rotated_names or entry[0].rpartition(".")[0] in rotated_names  # or an expert of one
         yield rotated(entry) if is_rotated else entry
 
@@ -44,14 +57,16 @@ def _open_parts(folder: Folder, name: str) -> Iterator[GgufFile]:
         yield opened
 
 
-def _matrices(tensors: dict[str, Tensor], format: str | Format | None) -> Iterator[Entry]:
+def _matrices(tensors: dict[str, Tensor], format: str | Format | None, i2_s_rows: _ReadRows) -> Iterator[Entry]:
     has_head = "output.weight" in tensors
     for tensor in [tensor for tensor in tensors.values() if len(tensor.shape) > 1 and tensor.nbytes]:
         entries: list[Entry] = []
         with blame(tensor.file, tensor.name):
             factors = _factors(tensors, tensor)
-            if tensor.dtype in TYPES or tensor.dtype == "I2_S":
-                entries += _layers(tensors, tensor, factors)
+            if tensor.dtype in TYPES:
+                entries += _layers(tensors, tensor, TYPES[tensor.dtype].format, _block_rows, factors)
+            elif tensor.dtype == "I2_S":
+                entries += _layers(tensors, tensor, TERNARY, i2_s_rows, factors)
             elif tensor.dtype in REALS and factors is not None:
                 tensors[tensor.name] = replace(tensor, load=partial(_scaled_floats, tensor, factors))
         yield from entries
@@ -66,7 +81,7 @@ def _factors(tensors: dict[str, Tensor], weight: Tensor) -> NDArray[np.float32] 
     scale = tensors.get(weight.name.removesuffix(".weight") + ".scale") if weight.name.endswith(".weight") else None
     if scale is None or math.prod(scale.shape) != math.prod(weight.shape[:-2]):
         return None
-    factors = scale.expect(*REALS).floats().ravel()
+    factors = tensors.pop(scale.name).expect(*REALS).floats().ravel()
     if not np.isfinite(factors).all():
         raise TmacError(f"there is a NaN or an infinity in {scale.name!r}")
     return None if (factors == 1).all() else factors
@@ -78,11 +93,12 @@ def _scaled_floats(tensor: Tensor, factors: NDArray[np.float32], index: Index) -
         return tensor.floats(*index) * spread[index]
 
 
-def _layers(tensors: dict[str, Tensor], tensor: Tensor, factors: NDArray[np.float32] | None) -> Iterator[Entry]:
+def _layers(
+    tensors: dict[str, Tensor], tensor: Tensor, format: Format, rows: _ReadRows, factors: NDArray[np.float32] | None
+) -> Iterator[Entry]:
     del tensors[tensor.name]
     *experts, outputs, inputs = tensor.shape
     count = math.prod(experts)
-    format, rows = (TERNARY, _i2_s_rows) if tensor.dtype == "I2_S" else (TYPES[tensor.dtype].format, _block_rows)
 
     def decode(first: int, start: int, stop: int) -> QuantizedWeights:
         return rows(tensor, first + start, first + stop)
@@ -120,11 +136,14 @@ def _block_rows(tensor: Tensor, start: int, stop: int) -> QuantizedWeights:
     return ggml_blocks.decode(tensor.dtype, tensor.read().reshape(math.prod(tensor.shape[:-1]), -1)[start:stop])
 
 
-def _i2_s_rows(tensor: Tensor, start: int, stop: int) -> QuantizedWeights:
-    """The flattened tensor is cut into blocks of 32 bytes, highest field first. One scale follows them all."""
-    raw, inputs = tensor.read(), tensor.shape[-1]
-    first, skipped = divmod(start * inputs, 128)
-    blocks = raw[first * 32 : -(-stop * inputs // 128) * 32]
-    codes = unpack_runs(blocks, 2, 32).reshape(-1, 4, 32)[:, ::-1].reshape(-1)
+def _i2_s_rows(block_bytes: int, tensor: Tensor, start: int, stop: int) -> QuantizedWeights:
+    """The flattened tensor is cut into blocks, whose bytes hold a quarter in each field, the highest field first.
+
+    One scale follows all the blocks.
+    """
+    raw, inputs, block_inputs = tensor.read(), tensor.shape[-1], 4 * block_bytes
+    first, skipped = divmod(start * inputs, block_inputs)
+    blocks = raw[first * block_bytes : -(-stop * inputs // block_inputs) * block_bytes]
+    codes = unpack_runs(blocks, 2, block_bytes).reshape(-1, 4, block_bytes)[:, ::-1].reshape(-1)
     scale = raw[math.prod(tensor.shape) // 4 :][:4].view("<f4").item()
     return ternary(codes[skipped : skipped + (stop - start) * inputs].reshape(-1, inputs), scale)

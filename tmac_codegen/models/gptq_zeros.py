@@ -17,7 +17,8 @@ from .bit_fields import Bytes, stream_words, unpack_stream
 from .settings import setting
 from .tensors import Tensor
 
-# From (groups, words) that start at this word of their rows, to the first `count` zero points of `bits` bits in them.
+# One way to decode zero points: (words, first, bits, count) -> `count` zero points for each group. `words` is a slice
+# of qzeros' columns, which starts at column `first`.
 Reading = Callable[[NDArray[Any], int, int, int], Bytes]
 
 # What GPTQModel subtracts from successive words, by bits. At 3 bits this is not one for each field, so even
@@ -52,9 +53,6 @@ def zero_points(tensor: Tensor, outputs: int, config: dict[str, Any], layer: dic
 
 
 def stored_version(config: dict[str, Any]) -> int:
-    if "auto-round" in config["quant_method"]:
-        packing = setting(config, "packing_format", str, setting(config, "backend", str, "auto_gptq"))
-        return 1 if "gptq" in packing and "gptqmodel" not in packing else 2
     kind = setting(config, "checkpoint_format", str, setting(config, "format", str, "gptq")).lower()
     if kind not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
         shown = "marlin" if config.get("is_marlin_format") else kind

@@ -73,19 +73,24 @@ def _snapshot(cached: Path) -> Path:
 
 
 def _in_repository(repo: str, revision: str | None, inside: PurePosixPath, tag: str | None) -> tuple[Folder, str]:
-    import huggingface_hub  # slow to import, and not needed for local files
+    import huggingface_hub.constants  # slow to import, and not needed for local files
 
     label = f"{repo}@{revision}" if revision else repo
 
-    def ask(call: Callable[..., Any], *arguments: str) -> Any:
+    def ask(call: Callable[..., Any], *arguments: str, **options: Any) -> Any:
         try:
-            return call(repo, *arguments, revision=revision and unquote(revision))
+            return call(repo, *arguments, revision=revision and unquote(revision), **options)
         except Exception as error:  # The hub's errors and its HTTP client's have no other base in common.
             cause = " ".join(str(error).split())
             raise TmacError(f"{label} is no file or folder here, and Hugging Face did not supply it: {cause}") from None
 
-    names: list[str] = ask(huggingface_hub.list_repo_files)
-    folder = Folder(label, names.__contains__, lambda name: Path(ask(huggingface_hub.hf_hub_download, name)))
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        # Asking for no file accepts a snapshot that has only some, as ours do.
+        snapshot = Path(ask(huggingface_hub.snapshot_download, ignore_patterns="*"))
+        names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if _is_file(file)]
+    else:
+        names = ask(huggingface_hub.list_repo_files)
+    folder = Folder(label, set(names).__contains__, lambda name: Path(ask(huggingface_hub.hf_hub_download, name)))
     if str(inside) in names and not tag:
         return folder.below(inside.parent), inside.name
     below = [str(name.relative_to(inside)) for name in map(PurePosixPath, names) if name.is_relative_to(inside)]

@@ -43,7 +43,11 @@ class Rotated:
     stored: Layer
 
 
-Entry = tuple[str, Layer | Rotated | Uncovered]
+class Vector:
+    """A tensor of at most one axis that is no part of a layer, such as a norm's weights."""
+
+
+Entry = tuple[str, Layer | Rotated | Uncovered | Vector]
 
 _ROTATED = "stored rotated, so it is right only in a runtime that rotates its input"
 
@@ -59,6 +63,7 @@ class Model(Mapping[str, QuantizedWeights]):
     def __init__(self, file: Path, entries: Iterable[Entry]) -> None:
         self.file = file
         self.uncovered: dict[str, Uncovered] = {}
+        self.vectors: list[str] = []
         self._layers: dict[str, Layer] = {}
         self._stored: dict[str, Layer] = {}
         for name, entry in entries:
@@ -69,6 +74,8 @@ class Model(Mapping[str, QuantizedWeights]):
             elif isinstance(entry, Rotated):
                 self.uncovered[name] = Uncovered(_ROTATED, entry.stored.info.nbytes)
                 self._stored[name] = entry.stored
+            elif isinstance(entry, Vector):
+                self.vectors.append(name)
             else:
                 self.uncovered[name] = entry
         self.layers = {name: layer.info for name, layer in self._layers.items()}
@@ -106,7 +113,7 @@ class Model(Mapping[str, QuantizedWeights]):
     def as_stored(self) -> "Model":
         """The matrices as the file has them, for a runtime that applies their factors and rotations itself."""
         left = {name: entry for name, entry in self.uncovered.items() if name not in self._stored}
-        return Model(self.file, [*self._stored.items(), *left.items()])
+        return Model(self.file, [*self._stored.items(), *left.items(), *((name, Vector()) for name in self.vectors)])
 
     def is_as_stored(self, name: str) -> bool:
         """Whether no factor has been folded into a layer."""

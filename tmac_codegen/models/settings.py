@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, TypeVar
 
 from ..runtime import TmacError
@@ -31,7 +32,12 @@ def strings(config: Mapping[str, Any], key: str, default: tuple[str, ...] = ()) 
 
 
 def matches(pattern: str, module: str) -> bool:
+    return _compiled(pattern).match(module) is not None
+
+
+@cache  # A config may have a pattern for each layer, which is more than `re` keeps.
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
-        return re.match(pattern, module) is not None
+        return re.compile(pattern)
     except re.error as error:
         raise TmacError(f"the config's pattern {pattern!r} is not a regular expression: {error}") from None

@@ -57,7 +57,7 @@ class Tensor:
 def take_bias(
     tensors: dict[str, Tensor], weight: str, shape: tuple[int, ...]
 ) -> Callable[[int], Callable[[], NDArray[np.float32]] | None]:
-    """Remove a weight's bias from `tensors`. The result gives each expert's reader of it, or None if it has none."""
+    """Remove a weight's bias from `tensors`. `result(expert)` is a function that reads it, or None with no bias."""
     name = weight.removesuffix("weight") + "bias"
     if not weight.endswith("weight") or name not in tensors:
         return lambda expert: None
