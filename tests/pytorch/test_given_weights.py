@@ -1,9 +1,12 @@
 """Weights from a checkpoint or a bundle find their modules as transformers would find them."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny_models import FORMAT, TOKENS, assert_close, logits, pair, rounded, tiny
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Chunk, PermuteForRope, Transpose, WeightConverter
@@ -133,6 +136,51 @@ def test_weights_that_match_nothing_are_an_error_unless_skipped():
     with pytest.raises(tmac.TmacError, match=r"1 of the given weights match nothing .*'draft\.head\.weight'"):
         tmac.swap_linear_layers(model, weights)
     assert tmac.swap_linear_layers(model, weights, skip="draft") == ["0", "2"]
+
+
+def checkpoint_with(model, folder, name):
+    model.save_pretrained(folder)
+    save_file(load_file(folder / "model.safetensors") | {name: torch.ones(64)}, folder / "model.safetensors")
+    return tmac.read_model(folder, FORMAT)
+
+
+@pytest.mark.parametrize("name", ["mlp.act.scales", "mlp.up_proj.rms_norm.weight", "mlp.up_proj.pre_quant_scale"])
+def test_a_tensor_that_nothing_would_use_is_an_error_unless_skipped(name, tmp_path):
+    model, name = tiny("llama"), f"model.layers.0.{name}"
+    (expected, names), weights = rounded(model), checkpoint_with(model, tmp_path, name)
+    with pytest.raises(tmac.TmacError, match=f"nothing in the swapped model would use '{name}', so"):
+        tmac.swap_linear_layers(model, weights)
+    assert tmac.swap_linear_layers(model, weights, skip=name) == names
+    assert_close(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("name", ["attention.rotary_emb.inv_freq", "attention.masked_bias", "attention.bias"])
+def test_constants_that_transformers_once_saved_are_ignored(name, tmp_path):
+    model = tiny("gpt_neox")
+    names, weights = rounded(model)[1], checkpoint_with(model, tmp_path, f"gpt_neox.layers.0.{name}")
+    assert tmac.swap_linear_layers(model, weights) == names
+
+
+def ternary_checkpoint(model, folder, **settings):
+    """Its head is dense, and so uncovered."""
+    model.save_pretrained(folder)
+    settings |= {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return tmac.read_model(folder)
+
+
+def test_a_base_model_needs_no_dense_head(tmp_path):
+    model = tiny("llama")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    weights = ternary_checkpoint(model, tmp_path)
+    assert "lm_head.weight" in weights.uncovered
+    assert len(tmac.swap_linear_layers(model.model, weights)) == 7
+
+
+def test_a_checkpoint_with_rotated_layers_is_refused(tmp_path):
+    model = tiny("llama")
+    with pytest.raises(tmac.TmacError, match=r"would use 'model\.layers\.0\.mlp\.down_proj\.weight', so"):
+        tmac.swap_linear_layers(model, ternary_checkpoint(model, tmp_path, rotation="hadamard"))
 
 
 def test_much_left_dense_is_said():

@@ -40,6 +40,15 @@ def test_a_state_dict_replaces_weights_of_another_format():
     assert torch.equal(model(X), saved(X))
 
 
+def test_dense_weights_are_refused_unless_they_are_the_ones_that_were_swapped():
+    model = swapped_pair(1)
+    model.load_state_dict(pair(1).state_dict(), strict=False)
+    assert torch.equal(model(X), swapped_pair(1)(X))
+    for other in (pair(2)[0].weight, torch.ones(3, 64)):
+        with pytest.raises(tmac.TmacError, match=r"0\.weight is swapped"):
+            model.load_state_dict({"0.weight": other}, strict=False)
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_state_dict_loads_into_a_dense_model(device):
     saved = swapped_pair(1)

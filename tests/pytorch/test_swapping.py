@@ -59,6 +59,25 @@ def test_bfloat16(kind, converted):
     assert_close(logits(model), expected, 2e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16])
+def test_autocast_gives_the_type_that_a_dense_layer_would(dtype, autocast):
+    model, expected = swapped_pair().to(dtype), rounded(pair())[0].to(dtype)
+    x = torch.randn(3, 64, dtype=dtype, requires_grad=True)
+    with torch.autocast("cpu", autocast):
+        ours, theirs = model(x), expected(x)
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), ours)
+    assert_close(ours, theirs)
+    assert torch.autograd.grad(ours.sum(), x)[0].dtype == dtype
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "llama4_text", "jetmoe"])
+def test_experts_under_autocast(kind):
+    model, expected = swapped(kind), rounded(tiny(kind))[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(logits(model), logits(expected), 2e-3)
+
+
 def test_a_tied_head_stays_swapped_and_its_embedding_dense():
     model, embedding = swapped("llama"), tiny("llama").model.embed_tokens.weight
     expected = logits(model)

@@ -15,10 +15,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..runtime.errors import TmacError
-from .modules import Module, Slot
+from .modules import PACKED, Module, Slot
 from .operators import Tensor
 
 _ROW_BITS = 32
+# Constants that older releases of transformers saved, and that models now compute.
+_ONCE_SAVED = r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$"
 
 
 class Rows(NamedTuple):
@@ -35,11 +37,12 @@ class Matches:
         self.unmatched: list[str] = []
         parameters = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
         rename, waiting = _renamer(model, parameters), {}
+        self._parameters, self._rename = parameters, rename
+        self._ignored = [_ONCE_SAVED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         for name, stand_in in _stand_ins(outputs, lambda name: rename(name)[0] in parameters):
             target, converter, pattern = rename(name)
             if target not in parameters:
-                ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-                if not any(re.search(each, target) for each in ignored):
+                if not self._is_ignored(target):
                     self.unmatched.append(name)
             elif converter is None:
                 self._add(target, stand_in)
@@ -58,6 +61,11 @@ class Matches:
     def __contains__(self, parameter: str) -> bool:
         return parameter in self._stand_ins
 
+    def accounts_for(self, tensor: str) -> bool:
+        """Whether the model has its own copy of a checkpoint's tensor, or is known not to need one."""
+        target = self._rename(tensor)[0]
+        return target in self._parameters or target + PACKED in self._parameters or self._is_ignored(target)
+
     def matrices(self, parameter: str, slot: Slot) -> list[list[Rows]]:
         """For each matrix of the parameter, its runs of rows from one source."""
         stand_in = self._stand_ins[parameter]
@@ -65,6 +73,9 @@ class Matches:
             if candidate.shape[-1] == 2 and torch.equal(candidate[..., 0], -candidate[..., 1]):
                 return [self._runs(labels.numpy()) for labels in candidate[..., 0].reshape(-1, candidate.shape[-2])]
         raise _cannot_follow(parameter)
+
+    def _is_ignored(self, target: str) -> bool:
+        return any(re.search(pattern, target) for pattern in self._ignored)
 
     def _runs(self, labels: NDArray[np.int64]) -> list[Rows]:
         runs = np.split(labels, np.flatnonzero(np.diff(labels >> _ROW_BITS)) + 1)
@@ -77,7 +88,7 @@ class Matches:
 
 
 def _stand_ins(outputs: Mapping[str, int], is_known: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
-    """(rows, 2): a label for each row, and its negative, which shows whether a converter has disturbed the columns.
+    """Each matrix's stand-in, of two columns: a label for each row, and its negative, to show if columns are moved.
 
     They come in the order of the numbers in their names. `NAME.0`, `NAME.1`... are the experts of a stacked `NAME`.
     """

@@ -7,11 +7,13 @@ become the buffer `P_packed`, and reading `P` gives the dequantised weights.
 import copy
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
-from ..runtime.errors import TmacError
+from ..runtime import TmacError, quantize
 from .lazy_weight import LazyWeight
 from .operators import Shape, Tensor, for_this_cpu, stack_of
 
@@ -45,6 +47,8 @@ class Swapped(torch.nn.Module):  # type: ignore[misc]
     original: type
 
     def product(self, name: str, x: Tensor, experts: Tensor = None) -> Tensor:
+        if torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64:
+            x = x.to(torch.get_autocast_dtype("cpu"))
         return torch.ops.tmac.product(x, getattr(self, name + PACKED), experts, self.slots[name].shape[1])
 
     def read(self, name: str) -> Tensor:
@@ -71,11 +75,26 @@ class Swapped(torch.nn.Module):  # type: ignore[misc]
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, metadata: Any, *rest: Any) -> None:
         """The tensor is replaced rather than filled, since its size depends on the format and the layout."""
         for name, slot in self.slots.items():
+            # With strict=False, which is how adapters are loaded, dense weights would be dropped in silence.
+            if prefix + name in state and not self._was_rounded_from(name, state[prefix + name]):
+                raise TmacError(
+                    f"{prefix}{name} is swapped, so it can't take other dense weights: "
+                    "load them before the swap, or name the module in `skip`"
+                )
             if (key := prefix + name + PACKED) in state:
                 assign = metadata.get("assign_to_params_buffers")
                 state[key] = adopted(key, state[key] if assign else state[key].clone(), slot)
                 setattr(self, name + PACKED, state[key])
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def _was_rounded_from(self, name: str, dense: Tensor) -> bool:
+        slot, stack = self.slots[name], stack_of(getattr(self, name + PACKED))
+        if dense.shape == slot.parameter_shape:
+            with suppress(TmacError):  # `quantize` doesn't make every format
+                rounded = quantize(slot.as_stack(dense).flatten(0, 1), stack.matrices[0][0].format)
+                own = np.vstack([stack.dequantize(matrix) for matrix in range(slot.shape[0])])
+                return np.array_equal(rounded.dequantize(), own)
+        return False
 
 
 class _Linear(Swapped):

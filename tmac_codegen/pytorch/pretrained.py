@@ -31,7 +31,7 @@ class TmacConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
 class TmacQuantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # it loads swapped models, and makes none
-    is_trainable = False
+    is_trainable = is_qat_trainable = True  # gradients reach adapters and whatever else is still dense
     is_compileable = True
     alone = True  # no other method has quantised some of the model
 

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import itertools
 import math
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ import torch
 
 from ..exporting.jit import linear
 from ..models import Model
+from ..models.dense import is_head
 from ..runtime import Format, Layer, QuantizedWeights, TmacError, quantize
 from . import operators
+from .adapters import adapter_names
 from .matching import Matches, Rows
 from .modules import PACKED, Module, Slot, Swapped, adopted, require_shape, slots_of, swapped
 from .operators import Tensor
@@ -31,13 +34,13 @@ def swap_linear_layers(model: Module, weights: str | Format | Weights, skip: str
 
     `weights` is a format to quantise the model's own weights to, or a mapping such as `read_model` and
     `Library.load_model` return, in which the module `M` is `M.weight`. Modules that it lacks stay as they are.
-    `skip` names modules to leave, or given weights to ignore, with all inside them.
+    `skip` names modules to leave, or given tensors to ignore, with all inside them.
     """
     source = _OwnWeights(weights) if isinstance(weights, str | Format) else _GivenWeights(model, weights)
     modules = dict(model.named_modules(remove_duplicate=False))
-    skip = [skip] if isinstance(skip, str) else skip
+    skip = {skip} if isinstance(skip, str) else set(skip)
     for outer in skip:
-        if outer not in modules and not any(_is_inside(name, [outer]) for name in source.unmatched):
+        if outer not in modules and not any(_is_inside(name, [outer]) for name in (*source.unmatched, *source.unused)):
             raise TmacError(f"the model has no module {outer!r} to skip")
     if unmatched := [name for name in source.unmatched if not _is_inside(name, skip)]:
         example = next((f"{name}.weight" for name, module in modules.items() if "weight" in slots_of(module)), None)
@@ -45,7 +48,13 @@ def swap_linear_layers(model: Module, weights: str | Format | Weights, skip: str
             f"{len(unmatched)} of the given weights match nothing in the model: {_listed(unmatched)}. "
             f"The model's names are like {example!r}. Rename them, or name them in `skip`"
         )
+    if unused := [name for name in source.unused if not _is_inside(name, skip)]:
+        raise TmacError(
+            f"nothing in the swapped model would use {_listed(unused)}, so it would not be the checkpoint's model. "
+            "If they play no part in its results, name them in `skip`"
+        )
 
+    skip |= adapter_names(model)
     skipped = {id(module) for name, module in modules.items() if _is_inside(name, skip)}
     built: dict[int, Module] = {}  # a module may have several names
     for name, module in modules.items():
@@ -88,6 +97,7 @@ def install(model: Module, swaps: Mapping[str, Module]) -> None:
 
 class _OwnWeights:
     unmatched: Collection[str] = ()
+    unused: Collection[str] = ()
 
     def __init__(self, format: str | Format) -> None:
         Format.parse(format)
@@ -121,6 +131,7 @@ class _GivenWeights:
             self._outputs = {name: _checked(name, given).outputs for name, given in weights.items()}
         self._matches = Matches(model, self._outputs)
         self.unmatched = self._matches.unmatched
+        self.unused = _unused(weights, self._matches) if isinstance(weights, Model) else []
         self._aliases = defaultdict(list)  # a tied head is stored under its embedding's name
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._aliases[id(parameter)].append(name)
@@ -166,6 +177,14 @@ class _GivenWeights:
         return torch.from_numpy(np.concatenate(biases))
 
 
+def _unused(checkpoint: Model, matches: Matches) -> list[str]:
+    """The tensors that neither the swap nor the model has a use for, such as AWQ's divisors of activations."""
+    # A base model is right without the checkpoint's head.
+    others = [name for name in (*checkpoint.uncovered, *checkpoint.vectors) if not is_head(name)]
+    rotated = [name for name in checkpoint.as_stored() if name not in checkpoint]
+    return list(dict.fromkeys(rotated + [name for name in others if not matches.accounts_for(name)]))
+
+
 def _checked(name: str, given: object) -> QuantizedWeights | Layer:
     if not isinstance(given, QuantizedWeights | Layer):
         raise TmacError(f"{name} must be QuantizedWeights or a Layer, not {type(given).__name__}")
@@ -190,8 +209,8 @@ def _warn_of_dense(modules: Mapping[str, Module], swaps: Mapping[str, Module]) -
         )
 
 
-def _is_inside(name: str, outers: Iterable[str]) -> bool:
-    return any(f"{name}.".startswith(f"{outer}.") for outer in outers)
+def _is_inside(name: str, outers: Collection[str]) -> bool:
+    return any(outer in outers for outer in itertools.accumulate(name.split("."), "{}.{}".format))
 
 
 def _listed(names: list[str]) -> str:
