@@ -1,4 +1,4 @@
-"""The right answer, and sample weights to ask it of."""
+"""Sample weights, their exact product with activations, and the check of a kernel against it."""
 
 import math
 from collections.abc import Callable, Mapping
