@@ -9,7 +9,7 @@ import numpy as np
 from tools import needs_qemu, qemu_cpu, qemu_runner
 
 from tmac_codegen import Format, QuantizedWeights, TmacError, quantize
-from tmac_codegen.devices.runner import RemoteLibrary
+from tmac_codegen.devices.remote_library import RemoteLibrary
 from tmac_codegen.knobs import Problem
 from tmac_codegen.library.linking import link
 from tmac_codegen.planning import registry

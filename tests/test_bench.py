@@ -7,8 +7,9 @@ from stored.making import WORKLOAD, problem
 import tmac_codegen as tmac
 from tmac_codegen.bench import benchmark
 from tmac_codegen.cli import main
-from tmac_codegen.devices import peak, ring, rounds
-from tmac_codegen.exporting.jit import library_for
+from tmac_codegen.devices import programs, ring, rounds
+from tmac_codegen.devices.harness import harness
+from tmac_codegen.devices.rig import peak_call
 from tmac_codegen.runtime import cpu
 from tmac_codegen.targets import TARGETS
 from tmac_schedules.x86 import Avx2Lookup
@@ -37,10 +38,11 @@ def test_the_json_has_consistent_figures_for_each_batch(capsys):
     [("avx2", 12 * 32), ("avx-vnni", 12 * 32), ("avx512", 12 * 64), ("neon", 256), ("neon-dotprod", 256)],
 )
 def test_the_peak_is_built_for_each_kind_of_target_and_counts_every_thread(name, products):
-    code, threads = peak.peak_code(TARGETS[name]), min(2, cpu.usable_cores())
-    assert peak.FUNCTION.encode() in code
+    code, threads = programs.peak(TARGETS[name]), min(2, cpu.usable_cores())
+    assert programs.PEAK.encode() in code
     if TARGETS[name].runs_here:
-        assert peak.peak_pass(code, library_for(problem().workload), threads)() == 2 * products * threads << 21
+        process = harness(TARGETS[name])
+        assert process.call(*peak_call(process, code, threads)) == 2 * products * threads << 21
 
 
 def test_a_bundle_is_timed_in_a_table(capsys, tmp_path):

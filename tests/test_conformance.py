@@ -33,7 +33,7 @@ from tmac_codegen.library.linking import link
 from tmac_codegen.planning.contents import Choice, Entry, Plan
 from tmac_codegen.runtime import Library
 from tmac_codegen.runtime.abi import HEADER_BYTES, aligned_bytes
-from tmac_codegen.runtime.packed import Packed, header
+from tmac_codegen.runtime.packed import Packed
 from tmac_codegen.targets import TARGETS
 from tmac_codegen.tuner.building import Candidate, build
 from tmac_codegen.workloads import Workload
@@ -219,7 +219,7 @@ TWO_LEVELS = st.builds(
 
 
 def library_with(case, problem, knobs):
-    return loaded(case.target, build(case.lineup, problem, Candidate(case.schedule, knobs)))
+    return loaded(case.target, build(problem, case.lineup, Candidate(case.schedule, knobs)))
 
 
 @pytest.mark.parametrize(("target", "schedule"), PAIRS, ids=lambda part: part.name)
@@ -327,10 +327,11 @@ WIDEST = list(map(widest, NATIVE))
 def test_weights_past_two_gigabytes(case):
     library, inputs = library_of(case), 1 << 14
     distinct = random_weights(case.format, 7 * case.layout.rows, inputs)
-    blocks = library.packed(distinct).data[HEADER_BYTES:]
+    packed = library.packed(distinct)
+    blocks = packed.data[HEADER_BYTES:]
     copies = (1 << 31) // blocks.size + 50
     outputs, data = copies * distinct.outputs, aligned_bytes(HEADER_BYTES + copies * blocks.size)
-    data[:HEADER_BYTES] = np.frombuffer(header(case.layout, outputs, inputs, distinct.zeros), np.uint8)
+    data[:HEADER_BYTES] = packed.header_for(outputs)
     data[HEADER_BYTES:].reshape(copies, -1)[:] = blocks
     layer = library.layer(Packed(case.layout, outputs, inputs, data))
     for batch in (1, 5):

@@ -9,7 +9,6 @@ import subprocess
 import time
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from android_device import adb_server
 from stored.faulty import HEURISTIC, Faulty, Panels
@@ -19,7 +18,7 @@ from tools import adb_script, require, riscv_cpu, run
 import tmac_codegen as tmac
 from tmac_codegen.cli import main
 from tmac_codegen.compiler import toolchain
-from tmac_codegen.devices import checking, links, remote, rpc
+from tmac_codegen.devices import checking, links, remote, rig, ring, rpc
 from tmac_codegen.devices.addresses import open_device, open_devices
 from tmac_codegen.devices.worker import Crashed
 from tmac_codegen.planning.kernels import Kernel
@@ -234,7 +233,7 @@ def test_a_dropped_connection_blames_no_candidate_and_the_run_resumes(phone, mon
 
     def dropping(link, request, timeout):
         if len(logged()) == 5:
-            link._process.kill()
+            link._child.process.kill()
             raise ConnectionError("device offline")
         return real(link, request, timeout)
 
@@ -252,7 +251,7 @@ def test_a_device_outlives_a_kernel_that_crashes_or_hangs(phone, monkeypatch, ki
     address = phone if kind == "phone" else kind
     target, candidate, real = find_target("avx2"), building.Candidate(Panels(), HEURISTIC), Kernel.object
     rivals = lineup(target, problem().workload.format, candidate.schedule)
-    good = building.build(rivals, problem(), candidate)
+    good = building.build(problem(), rivals, candidate)
 
     def broken(kernel, prefix):
         source = f"void {kernel.symbol(prefix)}(void) {{ {body} }}".encode()
@@ -261,7 +260,7 @@ def test_a_device_outlives_a_kernel_that_crashes_or_hangs(phone, monkeypatch, ki
     monkeypatch.setattr(Kernel, "object", broken)
     with open_device(address) as device:
         with pytest.raises(failure):
-            device.time(problem(), [good, building.build(rivals, problem(), candidate)], 1)
+            device.time(problem(), [good, building.build(problem(), rivals, candidate)], 1)
         assert (device.time(problem(), [good, good], 3) > 0).sum() == 6
 
 
@@ -270,10 +269,10 @@ def test_a_device_outlives_a_kernel_that_crashes_or_hangs(phone, monkeypatch, ki
 )
 def test_a_hot_device_is_left_to_cool(monkeypatch, times, pauses, gauge):
     slept, readings = [], iter(times)
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=slept.append))
-    rig = SimpleNamespace(_coolest=1, time=lambda passes: np.array([next(readings)]))
-    remote._Rig.cool(rig, None)
-    assert (slept, rig._coolest) == (pauses, gauge)
+    monkeypatch.setattr(rig, "time", SimpleNamespace(sleep=slept.append))
+    hot = SimpleNamespace(_pass_seconds=1, _first_seconds=lambda passes: next(readings))
+    rig.Rig._cool(hot)
+    assert (slept, hot._pass_seconds) == (pauses, gauge)
 
 
 @pytest.mark.parametrize(
@@ -308,7 +307,7 @@ def test_a_phones_ring_follows_its_own_cache(phone, monkeypatch):
     monkeypatch.setattr("tmac_codegen.runtime.cpu.last_cache_bytes", lambda: 300 << 20)
     large = problem("w2g128z:4096x4096").workload
     with open_device(phone) as device:
-        assert 256 << 20 <= remote.copies_for(large, 1, device.cache_bytes) * large.nbytes < 270 << 20
+        assert 256 << 20 <= ring.copies_for(large, 1, device.cache_bytes) * large.nbytes < 270 << 20
 
 
 def test_nothing_is_logged_for_a_core_that_the_phone_refuses(phone, monkeypatch):

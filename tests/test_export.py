@@ -58,9 +58,10 @@ def test_the_runtime_copy_needs_numpy_alone(tmp_path):
         sys.path += sys.argv[1:]
         assert not any(map(importlib.util.find_spec, ["tmac_codegen", "tvm", "ml_dtypes", "safetensors"]))
         import numpy as np
-        from tmac_runtime import Library, quantize
+        from tmac_runtime import Library, QuantizedWeights
         random, library = np.random.default_rng(0), Library(sys.argv[1])
-        w, x = quantize(random.standard_normal((256, 256)), "w2g128z"), random.standard_normal((3, 256))
+        codes, zeros = random.integers(0, 4, (256, 256)), random.integers(0, 4, (256, 2))
+        w, x = QuantizedWeights(codes, np.full((256, 2), 0.5), 2, 128, zeros), random.standard_normal((3, 256))
         library.pack(w).save("layer")
         exact = x @ w.dequantize().T
         print(((library.load("layer")(x) - exact) ** 2).sum() / (exact**2).sum())

@@ -116,7 +116,7 @@ def test_an_elastic_kernel_keeps_to_pins_and_leaves_a_tuned_tile_alone():
 @needs_avx2
 def test_the_tuner_times_the_elastic_kernel_that_a_plan_would_take():
     rivals, knobs = lineup(AVX2, GRID.format), grid_plan()[-1].knobs.but(tokens=4, prefetch=256)
-    files = build(rivals, Problem(GRID, 41, 1), Candidate(rivals.favourite(41), knobs))
+    files = build(Problem(GRID, 41, 1), rivals, Candidate(rivals.favourite(41), knobs))
     timed = json.loads(files["kernels.json"])["entries"][0]["kernels"][-1]
     assert (timed["knobs"], timed["elastic"]) == tuned_choice(41, knobs) == (knobs.but(tokens=64), True)
 

@@ -16,8 +16,8 @@ from tmac_codegen.bench import ik_llama_cpp, llama_cpp, onnx_runtime
 from tmac_codegen.bench.contender import Contender
 from tmac_codegen.bench.ggml_encoding import encode
 from tmac_codegen.models.ggml_types import TYPES
+from tmac_codegen.quantizing import quantize
 from tmac_codegen.runtime.errors import TmacError
-from tmac_codegen.runtime.quantization import quantize
 from tmac_codegen.runtime.weights import QuantizedWeights
 from tmac_codegen.targets import TARGETS
 from tmac_codegen.workloads import Workload

@@ -12,7 +12,7 @@ from tmac_codegen import Format, TmacError, export
 from tmac_codegen.cli import main
 from tmac_codegen.compiler import estimating
 from tmac_codegen.devices.features import features_of
-from tmac_codegen.devices.runner import RemoteLibrary
+from tmac_codegen.devices.remote_library import RemoteLibrary
 from tmac_codegen.runtime.cpu import Processor
 from tmac_codegen.targets import TARGETS
 from tmac_codegen.workloads.reference import nmse, product

@@ -101,7 +101,7 @@ def test_any_name_is_kept(library, quantized, tmp_path):
     packed, path = library.packed(quantized, BIAS), tmp_path / "model"
     with store.writing(path, names, [packed.layout]) as writer:
         for number, name in enumerate(names):
-            writer.add(name, packed.layout, quantized.shape, [packed.data], BIAS + number, packed.order)
+            writer.add(name, replace(packed, bias=BIAS + number))
     assert list(library.load_model(path)) == names
     for number, name in enumerate(names):
         assert_right(library.load(path, name), quantized, BIAS + number)
@@ -121,7 +121,7 @@ def test_an_index_is_written_only_if_it_can_be_read(library, tmp_path, monkeypat
     refusal = pytest.raises(tmac.TmacError, match=f"{count:,} layers") if count > 300 else nullcontext()
     with refusal, store.writing(tmp_path / "model", names, [packed.layout]) as writer:
         for name in names:
-            writer.add(name, packed.layout, (1, 128), [packed.data], None, None)
+            writer.add(name, packed)
             added.append(name)
     assert len(added) == written
     assert [list(library.load_model(path)) for path in tmp_path.iterdir()] == [names] * (count == 300)

@@ -108,7 +108,7 @@ class FakeDevice(Device):
 
     name, system, processor, cores, default_threads = "fake", cpu.SYSTEM, cpu.processor(), 2, 2
     features = property(lambda self: cpu.features())
-    load = None
+    load = _ask_rig = None
 
     def read_limit(self):
         return 20.0

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .runtime import Format, Grid, Group, QuantizedWeights, TmacError, quantize
+from .quantizing import quantize
+from .runtime import Format, Grid, Group, QuantizedWeights, TmacError
 
 if TYPE_CHECKING:
     from .exporting.bundle import export

@@ -1,5 +1,6 @@
 """`bench`: one interleaved run for each layer, in a process of its own."""
 
+import functools
 import importlib
 import time
 from collections.abc import Iterator, Sequence
@@ -7,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..devices.device import Files
+from ..devices import programs
 from ..devices.harness import harness
-from ..devices.peak import peak_code, peak_pass
 from ..devices.pinning import confine
+from ..devices.process import Files
+from ..devices.rig import peak_call
 from ..devices.ring import Ring, copies_for
 from ..devices.rounds import time_in_turn
 from ..devices.worker import Crashed, Worker
@@ -111,19 +113,20 @@ def _compare(problem: Problem, type_name: str | None, field: Field, built: dict[
     layouts = [layout for library in libraries.values() for layout in library.layouts.values() if layout.symbols]
     sample = Sample(workload, format_name=type_name, top_code=min((each.top_code for each in layouts), default=255))
     x, copies = sample.activations(problem.batch), copies_for(workload, problem.batch)
-    entrants = []
+    process, entrants = harness(target), []
     for name, library in libraries.items():
-        ring = Ring(harness(target), library.packed(sample.weights), copies)
+        ring = Ring(process, library.packed(sample.weights), copies)
         run = ring.multiplier(library, x, threads)
         entrants.append((OURS, Contender(name, run, copies, ring.nbytes, run)))
     for peer in field.peers:
         module = importlib.import_module(PEERS[peer], __package__)
         entrants += [(peer, contender) for contender in module.contenders(sample.weights, x, threads, copies)]
     # A long batch's ring fits in a cache, so it has readers of its own.
-    long_ring = ring if problem.batch < 8 else Ring(harness(target), ring.packed, copies_for(workload, 1))
-    readers = long_ring.readers(library, threads)
-    code = peak_code(find_target(library.entries[ring.packed.layout.format]["target"])) if problem.batch > 1 else None
-    at_peak = [peak_pass(code, library, threads)] if code else []
+    long_ring = ring if problem.batch < 8 else Ring(process, ring.packed, copies_for(workload, 1))
+    readers = [functools.partial(process.call, *call) for call in long_ring.readers(threads)]
+    used = find_target(library.entries[ring.packed.layout.format]["target"])
+    code = programs.peak(used) if problem.batch > 1 else None
+    at_peak = [functools.partial(process.call, *peak_call(process, code, threads))] if code else []
 
     judge, errors = sample.judge(x), []
     for owner, contender in entrants:

@@ -1,12 +1,10 @@
 """What tuning and checking ask of a machine, whether it is this one or another."""
 
-import functools
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +13,14 @@ from ..knobs import Problem
 from ..runtime import cpu
 from ..runtime.cpu import Processor
 from ..runtime.errors import TmacError
-from ..runtime.library import Library
-from ..runtime.manifest import NAME
-from ..runtime.weights import QuantizedWeights
 from ..targets import Target, best_target, find_target
-from ..workloads.reference import Sample, Verdict
-from .runner import RemoteLibrary
+from . import programs
+from .process import Files
+from .remote_library import Loaded
+from .rig import Rig
 
-Files: TypeAlias = Mapping[str, bytes]  # a bundle's manifest and shared library, by name
-Loaded: TypeAlias = Library | RemoteLibrary
+Result = TypeVar("Result")
+SET_UP_SECONDS, _LEAST_TIMEOUT = 600, 5
 
 
 class Device(ABC):
@@ -36,23 +33,30 @@ class Device(ABC):
     default_threads: int
     cache_bytes: int | None = None  # of its last caches, if it is not this machine
     is_emulator = False
+    may_overheat = False
     spare = 0  # how many more devices its address could have reached
 
-    @abstractmethod
     def time(self, problem: Problem, libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
-        """Verifies each library, then times them in turn. Returns (libraries, rounds) seconds for one product.
+        """Verifies each library, then times them in turn. Returns (libraries, rounds) seconds for one call.
 
-        The first library of each layout must be one that is known to work. Raises Wrong, Crashed or TimeoutError,
-        and then the device can still be used.
+        The first library must be known to work. After Wrong, Crashed or TimeoutError, the device can still be used.
         """
+        one_pass = self._ask_rig(SET_UP_SECONDS, Rig.prepare, problem, libraries)
+        timeout = _LEAST_TIMEOUT + 20 * one_pass * len(libraries) * (rounds + 1)
+        return self._ask_rig(timeout, Rig.time, rounds, self.may_overheat)
 
-    @abstractmethod
     def read_limit(self) -> float:
         """GB/s, over the weights that were last timed."""
+        return self._ask_rig(SET_UP_SECONDS, Rig.read_limit)
 
-    @abstractmethod
     def peak(self, target: Target) -> float | None:
         """Gop/s of the target's byte dot product, on as many threads as were last timed."""
+        code = programs.peak(target)
+        return self._ask_rig(SET_UP_SECONDS, Rig.peak, code) if code else None
+
+    @abstractmethod
+    def _ask_rig(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls a method of the device's `Rig`. After a kernel has failed, the rig must be a new one."""
 
     @abstractmethod
     def load(self, files: Files, label: str) -> AbstractContextManager[Loaded]:
@@ -76,25 +80,3 @@ class Device(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def layout_key(manifest: Mapping[str, Any]) -> str:
-    """Of a library that is built to be timed, which has one format."""
-    return json.dumps(manifest["entries"][0]["layout"])
-
-
-def one_for_each_layout(libraries: Sequence[Files]) -> dict[str, Files]:
-    found: dict[str, Files] = {}
-    for files in libraries:
-        found.setdefault(layout_key(json.loads(files[NAME])), files)
-    return found
-
-
-@functools.lru_cache(1)
-def sample_for(
-    problem: Problem, top_code: int
-) -> tuple[QuantizedWeights, NDArray[np.float32], Callable[[NDArray[np.float32]], Verdict]]:
-    """Weights and activations to time, and the judge of their product."""
-    sample = Sample(problem.workload, top_code=top_code)
-    x = sample.activations(problem.batch)
-    return sample.weights, x, sample.judge(x)

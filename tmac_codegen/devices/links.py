@@ -1,6 +1,5 @@
 """Ways to reach a runner. Each sends a request and returns the whole answer."""
 
-import contextlib
 import functools
 import re
 import shutil
@@ -17,7 +16,7 @@ from ..runtime.files import replacing
 from ..storage.home import digest, writable_cache
 from ..targets import ARCHITECTURES
 from . import programs
-from .inbox import Inbox
+from .pipes import Child
 from .rpc import Farm, Session
 
 ANSWER = struct.Struct("<2q")
@@ -42,21 +41,16 @@ class Pipe:
     def __init__(self, command: Sequence[str], arch: str, properties: str = "") -> None:
         self.arch, self.properties, self.spare = arch, properties, 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the link)
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors)
-        assert self._process.stdout
-        self._answers = Inbox(self._process.stdout.fileno())
+        self._child = Child(command, stderr=self._errors)
 
     def exchange(self, request: bytes, timeout: float) -> bytes:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):  # reading then says why
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
+        self._child.send(request)
         head = self._read(ANSWER.size, timeout)
         return head + self._read(ANSWER.unpack(head)[1], timeout)
 
     def _read(self, size: int, timeout: float) -> bytes:
         try:
-            return self._answers.read(size, timeout)
+            return self._child.answers.read(size, timeout)
         except TimeoutError as error:
             raise ConnectionError(str(error)) from None
         except EOFError:
@@ -64,9 +58,8 @@ class Pipe:
             raise ConnectionError(_said(self._errors.read()) or "the connection closed") from None
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(OSError), self._errors, self._process:
-            pass
+        self._child.close()
+        self._errors.close()
 
 
 class Rpc(Session):

@@ -1,5 +1,6 @@
-"""Builds what is sent to a device."""
+"""Builds the C code that times kernels, here or on a device."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from ..compiler import toolchain
 from ..library import sources
 from ..machines.target import architecture
 from ..storage.cache import cached
-from ..targets import plainest_target
-from . import harness
+from ..targets import Target, plainest_target
+
+PEAK = "run_at_peak"  # the function that `peak` exports
+_HERE = Path(__file__).parent
 
 
 def runner(arch: str) -> bytes:
@@ -18,18 +21,40 @@ def runner(arch: str) -> bytes:
 
 
 def runner_sources(arch: str) -> dict[str, bytes]:
-    paths = (
-        Path(__file__).with_name("runner.c"),
-        harness.SOURCE,
-        *(sources.FOLDER / name for name in ("pool.c", "system.h", "tmac.h")),
-        architecture(arch).folder / "machine.h",
-    )
-    return {path.name: path.read_bytes() for path in paths}
+    pool = (sources.FOLDER / name for name in ("pool.c", "system.h", "tmac.h"))
+    return _read(_HERE / "runner.c", _HERE / "ring.c", *pool, architecture(arch).folder / "machine.h")
 
 
 def relay(arch: str) -> bytes:
-    files, target = (
-        {"relay.c": Path(__file__).with_name("relay.c").read_bytes()},
-        replace(plainest_target(arch), system="linux"),
-    )
-    return toolchain.link_shared([toolchain.compile_c("relay.c", files, target, hosted=True)], target, "relay.so")
+    target = replace(plainest_target(arch), system="linux")
+    return shared_library(_read(_HERE / "relay.c"), target, "__tvm_ffi_exchange", hosted=True)
+
+
+def ring(target: Target) -> bytes:
+    """ring.c and the thread pool, which a runner has built in."""
+    main = b'#include "pool.c"\n' + (_HERE / "ring.c").read_bytes()
+    return shared_library({"main.c": main}, target, "run_calls", "read_ring", "tmac_pool_create", hosted=True)
+
+
+def peak(target: Target) -> bytes | None:
+    """Runs the target's byte dot product at its peak rate, unless its architecture comes without a peak.c."""
+    if not (path := architecture(target.arch).folder / "peak.c").exists():
+        return None
+    features = " | ".join(f"HAS_{feature.upper()}" for feature in sorted(target.features)) or 0
+    main = f"#define FEATURES ({features})\n".encode() + (_HERE / "peak_on_threads.c").read_bytes()
+    return shared_library({"main.c": main, **_read(path)}, target, PEAK)
+
+
+def shared_library(files: Mapping[str, bytes], target: Target, *exports: str, hosted: bool = False) -> bytes:
+    """From the first of the files, which may include the others and any of the C library's."""
+    main, files = next(iter(files)), {**sources.c_sources(target.arch, "tmac"), **files}
+
+    def build() -> bytes:
+        compiled = toolchain.compile_c(main, files, target, hosted)
+        return toolchain.link_shared([compiled], target, f"{exports[0]}.so", exports=exports)
+
+    return cached(build, sorted(files.items()), target.triple)
+
+
+def _read(*paths: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in paths}

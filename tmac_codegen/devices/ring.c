@@ -1,10 +1,16 @@
-/* Passes over a ring of matrices, with no Python between one and the next. */
+/* Passes over a ring of copies of an operand, with no Python between one and the next. */
 #include "tmac.h"
 
-int multiply_ring(__typeof__(tmac_matmul) *matmul, const tmac_layer *layers, int64_t copies, const float *x,
-                  int64_t batch, float *y, void *workspace, size_t workspace_size, tmac_pool *pool) {
+typedef int64_t word;
+typedef int function(word, word, word, word, word, word, word, word, word);
+
+/* Each call is a function's address and nine arguments. Returns the first error. */
+int64_t run_calls(const word (*calls)[10], int64_t count) {
   int error = TMAC_OK;
-  for (int64_t i = 0; i < copies && !error; i++) error = matmul(layers + i, x, batch, y, workspace, workspace_size, pool);
+  for (int64_t i = 0; i < count && !error; i++) {
+    const word *a = calls[i];
+    error = ((function *)a[0])(a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+  }
   return error;
 }
 

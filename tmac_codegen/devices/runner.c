@@ -22,7 +22,7 @@ enum { ARGUMENTS = 9, LONGEST_FILE = 1 << 20, NO_MEMORY = 255 };
 
 typedef int64_t word;
 typedef word function(word, word, word, word, word, word, word, word, word);
-extern function multiply_ring, read_ring;
+extern function run_calls, read_ring;
 
 static void move(ssize_t (*how)(int, void *, size_t), int file, void *data, word size) {
   for (ssize_t done; size > 0; data = (char *)data + done, size -= done)
@@ -123,7 +123,7 @@ static void serve(word operation, word number, word *payload, word size) {
     case READ_FILE: return read_file((char *)payload);
     case START_POOL: return start_pool(number);
     case PIN: return pin(payload, size / sizeof(word));
-    case FUNCTIONS: return answer(0, (word[]){(word)multiply_ring, (word)read_ring, (word)memcpy}, 3 * sizeof(word));
+    case FUNCTIONS: return answer(0, (word[]){(word)run_calls, (word)read_ring, (word)memcpy}, 3 * sizeof(word));
   }
 }
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..runtime.abi import HEADER, HEADER_BYTES, aligned_bytes
+from ..runtime.abi import HEADER_BYTES, aligned_bytes
 from ..runtime.packed import Packed
 from ..workloads import Workload
 from ..workloads.reference import SMALL_TOLERANCE, Verdict
-from .device import Loaded
+from .remote_library import Loaded
 
 
 def run_layers(library: Loaded, layers: Mapping[str, Packed]) -> dict[Workload, dict[str, Verdict]]:
@@ -43,7 +43,6 @@ def _ends(packed: Packed) -> tuple[list[int], Packed]:
     blocks = sorted({0, len(body) - 1})
     rows = [row for b in blocks for row in range(b * layout.rows, min((b + 1) * layout.rows, packed.outputs))]
     data = aligned_bytes(HEADER_BYTES + body[blocks].size)
-    data[:HEADER_BYTES], data[HEADER_BYTES:] = packed.data[:HEADER_BYTES], body[blocks].ravel()
-    data[: HEADER.itemsize].view(HEADER)["outputs"] = len(rows)
+    data[:HEADER_BYTES], data[HEADER_BYTES:] = packed.header_for(len(rows)), body[blocks].ravel()
     bias = None if packed.bias is None else packed.bias[rows]
     return rows, replace(packed, outputs=len(rows), data=data, bias=bias)

@@ -5,17 +5,17 @@ import os
 import pickle
 import signal
 import struct
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from typing import IO, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import cloudpickle
 
-from .inbox import Inbox
+from .pipes import Child, Inbox
 
 Result = TypeVar("Result")
 _SIZE = struct.Struct("<q")  # comes before each pickle
+_SERVE = f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class Crashed(Exception):
@@ -28,19 +28,19 @@ class Worker:
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         # One BLAS thread: the others would spin beside the kernel that is being timed.
         self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **(environment or {})}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
 
     def call(self, timeout: float | None, function: Callable[..., Result], *arguments: Any) -> Result:
         """Raises what the function raised, or Crashed, or TimeoutError."""
-        process = self._process or self._start()
-        assert process.stdin
+        if not self._child:  # in a session of its own, since Ctrl-C is the parent's to handle
+            command = [sys.executable, "-c", _SERVE, *sys.path]
+            self._child = Child(command, env=self._environment, start_new_session=True)
+        child = self._child
         try:
-            question = cloudpickle.dumps((function, arguments))
-            with contextlib.suppress(OSError):  # it has died, and reading says so
-                _send(process.stdin, question)
-            failed, value = pickle.loads(_receive(self._answers, timeout))
+            child.send(_message((function, arguments)))
+            failed, value = pickle.loads(_receive(child.answers, timeout))
         except (EOFError, pickle.UnpicklingError):
-            status = process.wait()
+            status = child.process.wait()
             self.close()
             raise Crashed(signal.Signals(-status).name if status < 0 else f"exit status {status}") from None
         except BaseException:
@@ -54,32 +54,10 @@ class Worker:
         result: Result = value
         return result
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        process = self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                f"import sys; sys.path = sys.argv[1:]; from {__name__} import serve; serve()",
-                *sys.path,
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=self._environment,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
-        assert process.stdout
-        with process.stdout:
-            self._answers = Inbox(process.stdout.fileno())
-        return process
-
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            process.kill()
-            with contextlib.suppress(OSError):  # from what it was still to be sent
-                assert process.stdin
-                process.stdin.close()
-            process.wait()
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,10 +72,9 @@ def _is_fault(error: Exception) -> bool:
     return isinstance(error, OSError) and (status < 0 or str(error).startswith("exception: "))
 
 
-def _send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(_SIZE.pack(len(message)))
-    pipe.write(message)
-    pipe.flush()
+def _message(value: object) -> bytes:
+    pickled: bytes = cloudpickle.dumps(value)
+    return _SIZE.pack(len(pickled)) + pickled
 
 
 def _receive(inbox: Inbox, timeout: float | None = None) -> bytes:
@@ -120,4 +97,5 @@ def serve() -> None:
                 answer = False, function(*arguments)
             except Exception as error:
                 answer = True, error
-            _send(answers, cloudpickle.dumps(answer))
+            answers.write(_message(answer))
+            answers.flush()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from ..library.linking import link
 from ..models import Model
 from ..planning.contents import Choice, Entry, Plan
 from ..runtime import store
-from ..runtime.abi import HEADER, HEADER_BYTES
+from ..runtime.abi import HEADER_BYTES
 from ..runtime.library import Library
-from ..runtime.packed import Packed, header
+from ..runtime.packed import Packed
 from ..runtime.weights import rounding_error
 
 _WEIGHTS_AT_ONCE = 1 << 23
@@ -50,12 +51,9 @@ def write(
         for name in names:
             layer, chunks = model.layers[name], _chunks(library, model, name, sums)
             first = next(chunks)
-            zero = first.data[: HEADER.itemsize].view(HEADER)["zero"][0]
-            bodies: Iterator[bytes | NDArray[np.uint8]] = itertools.chain(
-                [header(first.layout, layer.outputs, layer.inputs, zero)],
-                (chunk.data[HEADER_BYTES:] for chunk in itertools.chain([first], chunks)),
-            )
-            writer.add(name, first.layout, (layer.outputs, layer.inputs), bodies, model.bias(name), first.order)
+            blocks = (chunk.data[HEADER_BYTES:] for chunk in itertools.chain([first], chunks))
+            whole = replace(first, outputs=layer.outputs, bias=model.bias(name))
+            writer.add(name, whole, itertools.chain([first.header_for(layer.outputs)], blocks))
             progress(layer.nbytes)
     errors = {name: rounding_error(layer[None]) for name, layer in sums.items()}
     return Rounding(rounding_error(np.stack(list(sums.values()))), errors) if sums else None

@@ -7,7 +7,8 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime import Format, QuantizedWeights, TmacError, quantize
+from ..quantizing import quantize
+from ..runtime import Format, QuantizedWeights, TmacError
 from .model import Entry, Layer, LayerInfo, Uncovered, Vector
 from .tensors import REALS, Tensor, blame, take_bias
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 
-from ..runtime import Format, TmacError, quantize
+from ..quantizing import quantize
+from ..runtime import Format, TmacError
 from . import awq, bitnet, compressed, dense, gguf_layers, gptq, mlx, onnx_layers
 from .checkpoint import Checkpoint, open_checkpoint
 from .folders import INDEX

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from ..runtime import TmacError, quantize
+from ..quantizing import quantize
+from ..runtime import TmacError
 from .lazy_weight import LazyWeight
 from .operators import Shape, Tensor, for_this_cpu, stack_of
 

@@ -16,7 +16,8 @@ import torch
 from ..exporting.jit import linear
 from ..models import Model
 from ..models.dense import is_head
-from ..runtime import Format, Layer, QuantizedWeights, TmacError, quantize
+from ..quantizing import quantize
+from ..runtime import Format, Layer, QuantizedWeights, TmacError
 from . import operators
 from .adapters import adapter_names
 from .matching import Matches, Rows

@@ -6,7 +6,6 @@ from .grids import Grid
 from .group import Group
 from .layer import Layer
 from .library import Library
-from .quantization import quantize
 from .weights import QuantizedWeights
 
-__all__ = ["Format", "Grid", "Group", "Layer", "Library", "QuantizedWeights", "TmacError", "quantize"]
+__all__ = ["Format", "Grid", "Group", "Layer", "Library", "QuantizedWeights", "TmacError"]

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from ctypes import c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,6 @@ from .files import is_stale
 
 ALIGNMENT = 64
 HEADER_BYTES = 64
-PACKED_VERSION = 1
-PACKED_MAGIC = b"TMACPACK"
 HEADER = np.dtype(
     [("magic", "S8"), ("version", "<u4"), ("zero", "<f4"), ("layout", "<u8"), ("outputs", "<i8"), ("inputs", "<i8")]
 )
@@ -70,12 +68,17 @@ class CStored(ctypes.Structure):
 
 
 class Code:
-    """A loaded shared library's functions, without their prefix."""
+    """A loaded shared library's functions, without their prefix. One that an older bundle lacks fails when called."""
 
     def __init__(self, binary: bytes, prefix: str) -> None:
-        library = load_library(binary)
+        self.library = library = load_library(binary)
 
         def function(name: str, result: Any, *arguments: Any) -> Any:
+            def missing(*given: object) -> NoReturn:
+                raise TmacError(f"this bundle is from a release that had no {prefix}_{name}: export it again")
+
+            if not hasattr(library, f"{prefix}_{name}"):
+                return missing
             return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}_{name}", library))
 
         pointer, size, count = c_void_p, c_size_t, c_int64
@@ -89,13 +92,9 @@ class Code:
         self.pack_gguf = function("pack_gguf", c_int, pointer, c_int, pointer, size, pointer, size, pointer)
         self.bind = function("bind", c_int, pointer, pointer, size, pointer, pointer)
         self.matmul = function("matmul", c_int, pointer, pointer, count, pointer, pointer, size, pointer)
-        self.precompute = function("precompute", c_int, pointer, pointer, count, count, count, count, pointer, size)
-        self.accumulate = function("accumulate", c_int, pointer, pointer, size, count, count, count, pointer, count)
         self.pool_create = function("pool_create", c_int, c_int, pointer)
-        self.has_groups = hasattr(library, f"{prefix}_matmul_group")  # bundles from release 0.1 have none
-        if self.has_groups:
-            self.group_workspace_size = function("group_workspace_size", size, pointer, count, count)
-            self.matmul_group = function("matmul_group", c_int, pointer, count, pointer, count, pointer, size, pointer)
+        self.group_workspace_size = function("group_workspace_size", size, pointer, count, count)
+        self.matmul_group = function("matmul_group", c_int, pointer, count, pointer, count, pointer, size, pointer)
 
     def check(self, error: int, subject: object) -> None:
         if error:
@@ -152,3 +151,7 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
 
 def address(array: NDArray[Any] | None) -> int | None:
     return None if array is None else array.ctypes.data
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0

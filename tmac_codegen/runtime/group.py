@@ -30,8 +30,6 @@ class Group:
             raise TmacError("a group takes one or more layers, from `linear` or a `Library`")
         if len(widths := {layer.inputs for layer in self.layers}) > 1:
             raise TmacError(f"a group's layers must have the same number of inputs, not {sorted(widths)}")
-        if not all(layer.code.has_groups for layer in self.layers):
-            raise TmacError("a bundle from release 0.1 can't multiply a group: export it again")
         self.inputs = self.layers[0].inputs
         self._outputs = {layer.outputs for layer in self.layers}
         self._bound: dict[int | None, tuple[NDArray[np.void], list[_Part], bool]] = {}

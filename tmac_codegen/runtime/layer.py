@@ -98,9 +98,8 @@ class Layer:
 
     def save(self, path: PathLike) -> None:
         """Writes the packed weights, for `Library.load`."""
-        packed = self.packed
-        with store.writing(path, ["layer"], [packed.layout]) as writer:
-            writer.add("layer", packed.layout, (self.outputs, self.inputs), [packed.data], packed.bias, packed.order)
+        with store.writing(path, ["layer"], [self.packed.layout]) as writer:
+            writer.add("layer", self.packed)
 
     def bound(self, threads: int | None) -> Bound:
         if threads in self._bound:

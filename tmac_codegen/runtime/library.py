@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import cpu
-from .abi import ALIGNMENT, CLayer, Code, CSource, address, aligned_bytes
+from .abi import ALIGNMENT, CLayer, Code, CSource, address, address_of, aligned_bytes
 from .errors import TmacError
 from .files import PathLike
 from .formats import Format
@@ -114,6 +114,10 @@ class Library:
         self.code.check(error, f"{format}:{shape[0]}x{shape[1]}")
         layer.outputs, layer.inputs = shape
         return layer
+
+    def function(self, name: str) -> int:
+        """The address of one of its C functions, named without the prefix."""
+        return address_of(self.code.library[f"{self.manifest['name']}_{name}"])
 
     def _format_for(self, weights: QuantizedWeights) -> Format:
         if weights.format in self.layouts:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import reals
-from .abi import HEADER, HEADER_BYTES, PACKED_MAGIC, PACKED_VERSION
+from .abi import HEADER, HEADER_BYTES
 from .layout import CODEBOOK_BIAS, Field, Layout, Table
 from .weights import QuantizedWeights
 
@@ -22,6 +22,12 @@ class Packed:
     data: NDArray[np.uint8]
     bias: NDArray[np.float32] | None = None
     order: NDArray[np.int32] | None = None
+
+    def header_for(self, outputs: int) -> NDArray[np.uint8]:
+        """Its header, for a layer like it with another number of outputs."""
+        header = self.data[:HEADER_BYTES].copy()
+        header[: HEADER.itemsize].view(HEADER)["outputs"] = outputs
+        return header
 
     @property
     def zero(self) -> Any:
@@ -99,8 +105,3 @@ class Packed:
                 bits: Any = blocks.take(starts + byte, 1) >> shift.astype(np.uint8) & 1  # block, row, record, item
                 total = total | bits.astype(np.uint8 if field in ("codes", "flags") else np.uint32) << bit
         return np.asarray(total.reshape(len(blocks) * layout.rows, -1)[: self.outputs])
-
-
-def header(layout: Layout, outputs: int, inputs: int, zero: float) -> bytes:
-    fields = np.array((PACKED_MAGIC, PACKED_VERSION, zero, layout.id, outputs, inputs), HEADER)
-    return fields.tobytes().ljust(HEADER_BYTES, b"\0")

@@ -5,6 +5,7 @@ import os
 
 from . import cpu
 from .abi import Code
+from .errors import TmacError
 
 _handles: list[int] = []
 if cpu.SYSTEM != "windows":
@@ -18,6 +19,7 @@ def default_threads() -> int:
 def shared_pool(code: Code) -> int:
     if not _handles:
         handle = ctypes.c_void_p()
-        code.check(code.pool_create(cpu.usable_cores(), ctypes.byref(handle)), "the thread pool")
+        if code.pool_create(cpu.usable_cores(), ctypes.byref(handle)):
+            raise TmacError("the thread pool: the system refused a thread or its memory")
         _handles.append(handle.value or 0)  # should two threads race here, the loser's workers only ever sleep
     return _handles[0]

@@ -38,18 +38,11 @@ class Writer:
         self.layouts: dict[str, Any] = {}
         self.version = 1
 
-    def add(
-        self,
-        name: str,
-        layout: Layout,
-        shape: tuple[int, int],
-        data: Iterable[bytes | NDArray[np.uint8]],
-        bias: NDArray[np.float32] | None,
-        order: NDArray[np.int32] | None,
-    ) -> None:
-        """`data` is the packed weights, in as many chunks as the caller likes."""
+    def add(self, name: str, packed: Packed, data: Iterable[NDArray[np.uint8]] | None = None) -> None:
+        """`data` stands in for `packed.data`, in as many chunks as the caller likes."""
+        layout, bias, order = packed.layout, packed.bias, packed.order
         crc = 0
-        parts: dict[str, Iterable[Any]] = {"packed": data}
+        parts: dict[str, Iterable[Any]] = {"packed": data or [packed.data]}
         parts |= {part: [values] for part, values in (("bias", bias), ("order", order)) if values is not None}
         for part, chunks in parts.items():
             start = self._file.tell() - self._start
@@ -64,7 +57,7 @@ class Writer:
         if key not in self.layouts:
             self.layouts[key] = layout.to_json()
             self.version = max(self.version, layout.format.version)
-        self.layers[name] = {"outputs": shape[0], "inputs": shape[1], "layout": key, "crc32": crc}
+        self.layers[name] = {"outputs": packed.outputs, "inputs": packed.inputs, "layout": key, "crc32": crc}
 
 
 @contextmanager
@@ -78,7 +71,7 @@ def encode(layers: Mapping[str, Packed]) -> bytes:
     file = io.BytesIO()
     with _writing_to(file, list(layers), {packed.layout for packed in layers.values()}) as writer:
         for name, packed in layers.items():
-            writer.add(name, packed.layout, (packed.outputs, packed.inputs), [packed.data], packed.bias, packed.order)
+            writer.add(name, packed)
     return file.getvalue()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import cloudpickle
 
-from ..devices.device import Files
+from ..devices.process import Files
 from ..devices.worker import Crashed, Worker
 from ..knobs import Knobs, Problem
 from ..library.linking import link
@@ -38,8 +38,9 @@ def untuned(rivals: Lineup, problem: Problem) -> Candidate:
     return Candidate(schedule, schedule.untuned(problem))
 
 
-def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
-    """A whole library, so that a candidate is timed exactly as it would be used."""
+@functools.singledispatch
+def build(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files:
+    """A whole library, so that a candidate is timed as it would be used. Each kind of kernel registers its own."""
     tile = candidate.knobs["tokens"]
     wide = elastic(Choice(problem.batch, *candidate, ""), problem, rivals) if problem.batch != tile else None
     left = 0 if wide else problem.batch % tile
@@ -51,7 +52,7 @@ def build(rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
 
 def _attempt(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files | str:
     try:
-        return build(rivals, problem, candidate)
+        return build(problem, rivals, candidate)
     except OSError as error:
         if error.errno:  # such as a full disk, which is no fault of these knobs
             raise
@@ -70,7 +71,7 @@ def _source(rivals: Lineup, candidate: Candidate) -> str:
 
 
 def _outcome(problem: Problem, rivals: Lineup, candidate: Candidate) -> tuple[Files | str, str]:
-    """With its source, which only the worker that has scheduled it can give quickly."""
+    """The files and their code's digest, which is cheap only in the worker that has just scheduled the kernel."""
     files = _attempt(problem, rivals, candidate)
     return files, "" if isinstance(files, str) else _source(rivals, candidate)
 
@@ -88,7 +89,7 @@ def _unpickled(rivals: bytes) -> Lineup:
 
 
 def _keys(rivals: Lineup, candidates: Sequence[Candidate]) -> dict[Candidate, Hashable]:
-    """All that a worker is told of each. Every format's lineup may have its own copy of a schedule."""
+    """Cache keys. They hold a schedule's pickle and not its identity, since each lineup may have its own copy."""
     pickled = {schedule: cloudpickle.dumps(schedule) for schedule in {each.schedule for each in candidates}}
     return {each: (rivals.target, rivals.layout, pickled[each.schedule], each.knobs) for each in candidates}
 
@@ -125,7 +126,7 @@ class Builders:
         return [files for files, _ in outcomes]
 
     def sources(self, rivals: Lineup, candidates: Sequence[Candidate]) -> list[str]:
-        """What a record would know each candidate's code by. It is empty for one that can't be built."""
+        """The digest of each candidate's code, as `Record.source` has it. It is empty for one that can't be built."""
         keys = _keys(rivals, candidates)
         new = [candidate for candidate, key in keys.items() if key not in self._sources]
         for candidate, source in zip(new, self._each(_source, rivals, new, lambda error: ""), strict=True):

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from ..devices.device import Device, Files
-from ..devices.ring import copies_for
+from ..devices.device import Device
+from ..devices.kinds import kind_of
+from ..devices.process import Files
 from ..devices.rounds import steady
 from ..devices.worker import Crashed
 from ..knobs import Problem, pins_text
@@ -43,12 +44,11 @@ class Contest:
         in_use = choosing.choose(problem, rivals, choosing.winners([rivals.target], here=log.cpu)[0])
         self._in_use = Candidate(in_use.schedule, in_use.knobs)
         self._built: dict[Candidate, Files | str] = {}
-        self._sources: dict[Candidate, str] = {}
         trusted = self._build([self._heuristic])[self._heuristic]
         if isinstance(trusted, str):
             raise TmacError(f"the heuristic for {problem} can't be built: {trusted}")
         self._trusted = trusted
-        self._baseline = digest(self._sources[self._heuristic], self._heuristic.knobs)
+        self._baseline = digest(self._source(self._heuristic), self._heuristic.knobs)
         spaces = {schedule: schedule.points(problem) for schedule in rivals.schedules}
         self._schedules = [each for each, space in spaces.items() if space.nearest(each.heuristic(problem))]
         earlier = [
@@ -62,7 +62,7 @@ class Contest:
             self._search.observe(record.problem, candidate, record.ratio)
         self._winner: Record | None = None
         self._round_seconds = 0.0
-        self._copies = copies_for(problem.workload, problem.batch, self._device.cache_bytes)
+        self._copies = kind_of(problem).copies(problem, self._device.cache_bytes)
         try:
             self._pass_seconds = self._device.time(problem, [trusted], 1).item() * self._copies
         except tuple(_FAILURES) as error:
@@ -203,17 +203,17 @@ class Contest:
 
     def _build(self, candidates: Sequence[Candidate]) -> dict[Candidate, Files | str]:
         new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in self._built]
-        built = dict(zip(new, self._builders.build(self._rivals, self._problem, new), strict=True))
-        whole = [candidate for candidate, files in built.items() if not isinstance(files, str)]
-        self._sources.update(zip(whole, self._builders.sources(self._rivals, whole), strict=True))
-        self._built |= built
+        self._built.update(zip(new, self._builders.build(self._rivals, self._problem, new), strict=True))
         return {candidate: self._built[candidate] for candidate in candidates}
+
+    def _source(self, candidate: Candidate) -> str:
+        return "" if isinstance(self._built[candidate], str) else self._builders.sources(self._rivals, [candidate])[0]
 
     def _record(self, candidate: Candidate, status: Status, **more: Any) -> Record:
         schedule, rivals = candidate.schedule, self._rivals
         subject = self._log.cpu, rivals.target.name, self._problem, rivals.layout.name
         more |= {"pinned": pins_text(schedule.pins), "baseline": self._baseline}
-        return Record(*subject, schedule.name, self._sources.get(candidate, ""), candidate.knobs, status, **more)
+        return Record(*subject, schedule.name, self._source(candidate), candidate.knobs, status, **more)
 
 
 def _brief(value: float | None) -> float | None:

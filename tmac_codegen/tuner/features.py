@@ -1,12 +1,19 @@
 """What the search knows of a candidate: quantities that mean the same for every shape, format and family.
 
 Each CPU has a model of its own, so the sizes of its caches are constants, which the trees find as thresholds in bytes.
+Another kind of kernel registers its own version of both functions, for its class of problem.
 """
 
+import functools
+
 from ..knobs import Problem
+from ..planning.choosing import batch_range
 from .building import Candidate
 
+NEAR = 0.25  # the likeness of another format, at a similar batch
 
+
+@functools.singledispatch
 def features(problem: Problem, candidate: Candidate, rows: int) -> dict[str, float]:
     """`rows` are those of the layout's blocks."""
     (schedule, knobs), workload, format = candidate, problem.workload, problem.workload.format
@@ -41,3 +48,12 @@ def features(problem: Problem, candidate: Candidate, rows: int) -> dict[str, flo
             found["registers for held streams"] = held * tokens * share
             found["turns for each tile"] = tokens / held
     return found
+
+
+@functools.singledispatch
+def likeness(one: Problem, other: Problem) -> float:
+    """The weight of one problem's trials in the other's model: less for another format or range of batches."""
+    if one == other:
+        return 1
+    of_format = 0.5 if one.workload.format == other.workload.format else NEAR
+    return of_format if batch_range(one.batch) == batch_range(other.batch) else of_format / 10

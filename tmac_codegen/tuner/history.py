@@ -43,7 +43,7 @@ def standing_trials(
 def _hints(
     records: Sequence[Record], format: Format, rivals: Lineup, plainest: Candidate, builders: Builders
 ) -> list[Record]:
-    """There may be thousands, and none can win, so only the kernels that they all share are compiled to judge them."""
+    """Other problems' trials only train the model, so it is enough that their shared kernels' code is unchanged."""
     if format.grid and not format.grid.entries:  # another process's own
         return []
     for owner in rivals.schedules:

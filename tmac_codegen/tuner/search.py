@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..knobs import Problem, Space
-from ..planning.choosing import batch_range
 from ..runtime.errors import TmacError
 from ..schedule import Schedule
 from .building import Candidate
-from .features import features
+from .features import NEAR, features, likeness
 
 _FEWEST_TO_LEARN_FROM, _MOST_TO_LEARN_FROM = 8, 1500
 _FAILED = math.log(2)  # also the cap on a slow trial: how slow the slow ones are doesn't matter
@@ -23,7 +22,6 @@ _TREES = {"max_depth": 3, "eta": 0.25, "subsample": 0.8, "colsample_bynode": 0.5
 _DRAWN, _LEADERS, _AROUND_EACH = 256, 3, 48  # candidates that each round's models choose among
 _CURIOSITY = 1  # the bonus for an untried value, in standard deviations of the faster half of the trials
 _OTHERS_WEIGH = 30  # other problems' trials together count for no more than so many of this one's
-_NEAR = 0.25  # the likeness of another format, at a similar batch
 
 
 def load_xgboost() -> ModuleType:
@@ -65,7 +63,7 @@ class Search:
             self._tried.add(candidate)
         label = min(math.log(ratio), _FAILED) if ratio else _FAILED
         known = features(problem, candidate, self._rows)
-        self._trials.append(_Trial(problem, candidate, known, label, _likeness(problem, self._problem)))
+        self._trials.append(_Trial(problem, candidate, known, label, likeness(problem, self._problem)))
 
     def propose(self, count: int, among: Collection[Schedule]) -> dict[Candidate, float | None]:
         """Untried candidates, each with its predicted ratio. None are left when the spaces are spent."""
@@ -86,7 +84,7 @@ class Search:
         data, asked = xgboost.DMatrix(known, labels, nthread=1), xgboost.DMatrix(unknown, nthread=1)
         proposals: dict[Candidate, float | None] = {}
         taken = np.zeros(len(pool), bool)
-        seen = Counter(each for trial in trials if trial.likeness >= _NEAR for each in trial.candidate.knobs.items())
+        seen = Counter(each for trial in trials if trial.likeness >= NEAR for each in trial.candidate.knobs.items())
         bonus = _CURIOSITY * np.std(sorted(labels)[: len(labels) // 2])
         for _ in range(min(count, len(pool))):
             # Each proposal is the favourite of a model fitted to a resampling of the trials. The models agree
@@ -110,7 +108,7 @@ class Search:
     def _near(self, among: Collection[Schedule], trials: Sequence[_Trial]) -> list[Candidate]:
         """Around each heuristic, this problem's best trials, and the best of all that are like it."""
         found: list[Candidate] = []
-        ranked = sorted((trial for trial in trials if trial.likeness >= _NEAR), key=lambda trial: trial.label)
+        ranked = sorted((trial for trial in trials if trial.likeness >= NEAR), key=lambda trial: trial.label)
         for schedule in (each for each in among if self._spaces[each].listed is None):
             space = self._spaces[schedule]
             alike = [trial for trial in ranked if trial.candidate.schedule is schedule]
@@ -126,14 +124,6 @@ class Search:
     def _some(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
         untried = self._untried(candidates)
         return self._sampling.sample(untried, min(count, len(untried)))
-
-
-def _likeness(one: Problem, other: Problem) -> float:
-    """Another shape teaches most, then another format, and a batch with other limits least."""
-    if one == other:
-        return 1
-    of_format = 0.5 if one.workload.format == other.workload.format else _NEAR
-    return of_format if batch_range(one.batch) == batch_range(other.batch) else of_format / 10
 
 
 def _table(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> NDArray[np.float32]:

@@ -9,9 +9,9 @@ import numpy as np
 from gguf.quants import IQ4_NL, MXFP4
 from numpy.typing import NDArray
 
+from ..quantizing import quantize
 from ..runtime import reals
 from ..runtime.formats import Format
-from ..runtime.quantization import quantize
 from ..runtime.weights import QuantizedWeights
 from . import Workload
 

@@ -309,15 +309,15 @@ static void get_value(const sources *in, const piece *p, int at, lanes *value, i
   }
 }
 
-static void gather_codes(const sources *in, const piece *p, int start, lanes *codes, int fours) {
+static void gather_codes(const sources *in, const piece p, int start, lanes *codes, int fours) {
   for (int four = 0; four < fours; four++, codes += 4) {
-    const int place = start + p->item_at[four];
-    for (int i = 0; !p->planes && i < 4; i++)
-      codes[i] |= up(bits_of(byte_at(in, (place >> 3) + i), place & 7, low_mask(p->bits)), p->first_bit);
-    for (int plane = 0; p->planes && plane < p->bits; plane++) {
-      const int at = place + p->bit_at[plane];
+    const int place = start + p.item_at[four];
+    for (int i = 0; !p.planes && i < 4; i++)
+      codes[i] |= up(bits_of(byte_at(in, (place >> 3) + i), place & 7, low_mask(p.bits)), p.first_bit);
+    for (int plane = 0; p.planes && plane < p.bits; plane++) {
+      const int at = place + p.bit_at[plane];
       const lanes byte = byte_at(in, at >> 3);
-      for (int i = 0; i < 4; i++) codes[i] |= up(bits_of(byte, (at & 7) + i, splat(1)), p->first_bit + plane);
+      for (int i = 0; i < 4; i++) codes[i] |= up(bits_of(byte, (at & 7) + i, splat(1)), p.first_bit + plane);
     }
   }
 }
@@ -370,7 +370,7 @@ static int get_share(const sources *in, const layout *l, int row, int share, con
     const int start = piece_start(l, p, row);
     lanes *values = items + first_item(l, p, share);
     switch (p->field) {
-      case CODES: gather_codes(in, p, start, values, l->inputs / 4); break;
+      case CODES: gather_codes(in, *p, start, values, l->inputs / 4); break;
       case FLAGS: get_flags(in, l, p, start, items); break;
       case SYMBOLS:
       case CODEBOOK:

@@ -1,11 +1,14 @@
-"""Reads a pipe with a time limit. A thread does the waiting, since Windows has no `select` for pipes."""
+"""Talks to a child process with a time limit. A thread does the waiting, since Windows has no `select` for pipes."""
 
+import contextlib
 import math
 import os
 import queue
+import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 _CHUNK = 1 << 20
 _LONGEST_WAIT = 1.0  # Windows acts on Ctrl-C only between waits
@@ -46,3 +49,23 @@ class Inbox:
             except queue.Empty:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"no answer in {timeout:.0f} seconds") from None
+
+
+class Child:
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        assert self.process.stdin
+        assert self.process.stdout
+        with self.process.stdout as answers:
+            self._questions, self.answers = self.process.stdin, Inbox(answers.fileno())
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # it has died, and reading says so
+            self._questions.write(data)
+            self._questions.flush()
+
+    def close(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError):  # from what it was still to be sent
+            self._questions.close()
+        self.process.wait()

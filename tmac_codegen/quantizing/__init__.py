@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import reals
-from .errors import TmacError
+from ..runtime import reals
+from ..runtime.errors import TmacError
+from ..runtime.formats import Format
+from ..runtime.weights import QuantizedWeights, as_floats
 from .fitting import Grid, Groups, Levels, Reals, best, ratio
-from .formats import Format
-from .weights import QuantizedWeights, as_floats
 
 _TERNARY = {"TQ1_0", "TQ2_0", "Q2_0"}  # GGUF types whose zero point is 1, not 2
 _TRITS = Format.parse("w2g256-ternary").grid
