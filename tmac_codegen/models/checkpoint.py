@@ -2,14 +2,15 @@
 
 import json
 import math
+import mmap
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # which also teaches numpy, and so safetensors, the name bfloat16
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -20,6 +21,10 @@ from .folders import INDEX, Folder, parts
 from .model import Entry, Layer, LayerInfo, Uncovered
 from .settings import setting, strings
 from .tensors import Index, Tensor, blame, take_bias
+
+_NUMPY_TYPES: dict[str, Any] = {"BOOL": bool, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+_NUMPY_TYPES |= {f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)}
+_NUMPY_TYPES |= {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
 
 
 @dataclass(frozen=True)
@@ -133,19 +138,20 @@ def _open_shard(file: Path) -> list[Tensor]:
         except SafetensorError as error:
             raise TmacError(f"this safetensors file is truncated or damaged ({error})") from None
 
-    @cache
-    def starts() -> dict[str, int]:
         with file.open("rb") as opened:
-            size = int.from_bytes(opened.read(8), "little")
-            header = json.loads(opened.read(size))
-        return {name: 8 + size + header[name]["data_offsets"][0] for name in handle.keys()}  # noqa: SIM118
+            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    data_start = 8 + int.from_bytes(mapped[:8], "little")
+    header = json.loads(mapped[8:data_start])
 
     def describe(name: str) -> Tensor:
         def load(index: Index) -> NDArray[Any]:
-            if dtype == "F8_E4M3":  # which safetensors can't give to numpy
-                return np.memmap(file, ml_dtypes.float8_e4m3fn, "r", starts()[name], shape)[index]
-            array: NDArray[Any] = handle.get_slice(name)[index] if index else handle.get_tensor(name)
-            return array
+            if dtype not in _NUMPY_TYPES:
+                raise TmacError(f"{name!r} holds {dtype}, which is not read")
+            start = data_start + header[name]["data_offsets"][0]
+            values = np.array(np.ndarray(shape, _NUMPY_TYPES[dtype], mapped, start)[index])
+            if sys.platform != "win32":  # or all that has ever been read counts as this process's memory
+                mapped.madvise(mmap.MADV_DONTNEED)
+            return values
 
         view = handle.get_slice(name)
         dtype, shape = view.get_dtype(), tuple(view.get_shape())

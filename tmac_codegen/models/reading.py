@@ -35,7 +35,7 @@ def read_model(
         quantize([[1.0]], format)  # so that a format it refuses is reported now, not at the first layer
     folder, name = locate(source)
     if name.lower().endswith((".safetensors", INDEX)):
-        entries = _checkpoint_entries(open_checkpoint(folder, name), format)
+        entries = checkpoint_entries(open_checkpoint(folder, name), format)
     elif name.lower().endswith(".onnx"):
         entries = onnx_layers.read(folder, name)
     else:  # by its magic number, since some stores name their files by a hash
@@ -43,7 +43,7 @@ def read_model(
     return Model(folder.file(name), entries)
 
 
-def _checkpoint_entries(checkpoint: Checkpoint, format: str | Format | None) -> Iterator[Entry]:
+def checkpoint_entries(checkpoint: Checkpoint, format: str | Format | None) -> Iterator[Entry]:
     with blame(checkpoint.config_file):
         modules = rotated_modules(checkpoint)
     for name, entry in _matrices(checkpoint, format):

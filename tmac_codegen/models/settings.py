@@ -8,8 +8,16 @@ from typing import Any, TypeVar
 from ..runtime import TmacError
 
 Value = TypeVar("Value")
+Number = TypeVar("Number", int, float)
 
-_KINDS = {int: "an integer", bool: "true or false", str: "a string", dict: "an object", list: "a list"}
+_KINDS = {
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    dict: "an object",
+    list: "a list",
+}
 
 
 def setting(config: Mapping[str, Any], key: str, kind: type[Value], default: Value | None = None) -> Value:
@@ -22,6 +30,15 @@ def setting(config: Mapping[str, Any], key: str, kind: type[Value], default: Val
     if type(value) is not kind:  # not isinstance, to which True is an integer
         raise TmacError(f"the config's {key!r} is {value!r:.60}, but must be {_KINDS[kind]}")
     return value
+
+
+def positive(config: Mapping[str, Any], key: str, kind: type[Number], default: Number | None = None) -> Number:
+    """A setting above 0 that fits 32 bits. JSON may write a real number without its point."""
+    written = float if kind is float and type(config.get(key)) is not int else int
+    value: Any = setting(config, key, written, default)
+    if not 0 < value < (1 << 32 if kind is int else 1e38):
+        raise TmacError(f"the config's {key!r} is {value}, which is out of range")
+    return kind(value)
 
 
 def strings(config: Mapping[str, Any], key: str, default: tuple[str, ...] = ()) -> list[str]:
