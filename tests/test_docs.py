@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from stored.making import shipped, write_gguf  # noqa: F401
+from tiny_checkpoints import tiny
 from tools import adb_script, path_from, run
 
 ROOT = Path(__file__).parents[1]
@@ -55,6 +56,7 @@ def test_a_page_runs(commands, tmp_path):
         (tmp_path / name).symlink_to(ROOT / name)
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     write_gguf(tmp_path / "model.gguf")
+    tiny().write(tmp_path / "checkpoint")
     if "_cycles.py llama.cpp" in commands:
         (tmp_path / "llama.cpp").symlink_to(path_from("LLAMA_CPP_SOURCE"))
     programs = [tmp_path, Path(sys.executable).parent]

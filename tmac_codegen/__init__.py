@@ -7,11 +7,12 @@ from .quantizing import quantize
 from .runtime import Format, Grid, Group, QuantizedWeights, TmacError
 
 if TYPE_CHECKING:
+    from .converting import convert
     from .exporting.bundle import export
     from .exporting.jit import linear
     from .exporting.prim_funcs import prim_funcs
     from .models import read_model
-    from .pytorch import swap_linear_layers
+    from .pytorch import from_pretrained, swap_linear_layers
     from .tuner.tuning import tune
 
     __version__: str
@@ -22,7 +23,9 @@ __all__ = [
     "Group",
     "QuantizedWeights",
     "TmacError",
+    "convert",
     "export",
+    "from_pretrained",
     "linear",
     "prim_funcs",
     "quantize",
@@ -33,7 +36,9 @@ __all__ = [
 
 # Imported on first use, so that the runtime loads no TVM.
 _MODULES = {
+    "convert": ".converting",
     "export": ".exporting.bundle",
+    "from_pretrained": ".pytorch",
     "linear": ".exporting.jit",
     "prim_funcs": ".exporting.prim_funcs",
     "read_model": ".models",

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny_checkpoints
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -152,6 +153,7 @@ def test_the_manuals_snippets(tmp_path, monkeypatch):
     """On a tiny model, in a folder that has the real one's name."""
     monkeypatch.chdir(tmp_path)
     tiny("llama").save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny_checkpoints.tiny().write(tmp_path / "checkpoint")
     page, names = Path(__file__).parents[2] / "docs/pytorch.md", {}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(code, names)

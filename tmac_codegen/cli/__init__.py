@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from ..runtime.errors import TmacError
-from . import commands, llama_cpp
+from . import commands, converting, llama_cpp
 from .parser import parser
+
+_MODULES = {"run": llama_cpp, "compare": llama_cpp, "convert": converting}  # of the commands that `commands` lacks
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a path is printed as the bytes that it was given as
     try:
-        getattr(llama_cpp if options.command in ("run", "compare") else commands, options.command)(options)
+        getattr(_MODULES.get(options.command, commands), options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again

@@ -46,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
 
     run = command("run", "run llama.cpp, or any program that uses ggml, on our kernels", workloads=False)
     compare = command("compare", "time a model in llama.cpp, stock and on our kernels", workloads=False)
+    convert = command("convert", "write a quantised checkpoint as a GGUF model, exactly", workloads=False)
     command("targets", "list the targets, and which this machine runs", workloads=False)
     tune = command("tune", "search for the fastest kernels on a device")
     export = command("export", "write a bundle: libraries, a C header and a Python runtime")
@@ -113,6 +114,9 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print the same figures as JSON")
     run.add_argument("--bundle", metavar="DIR", help="use the kernels and weights of this `export --ggml`")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the program and its arguments")
+    convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a safetensors model's folder or Hugging Face id")
+    convert.add_argument("-o", "--output", metavar="MODEL.gguf", required=True, help="the file to write")
+    convert.add_argument("--round-scales", action="store_true", help="accept scales that float16 can't hold")
     compare.add_argument("model", metavar="MODEL.gguf")
     compare.add_argument("--llama-cpp", metavar="DIR", help="its prefix or build (default: the one on the PATH)")
     compare.add_argument("--ik-llama-cpp", metavar="DIR", help="a build of ik_llama.cpp, for a third column")

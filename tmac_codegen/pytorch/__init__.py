@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from ..runtime.errors import TmacError
 
 try:
+    from .loading import from_pretrained
     from .swapping import load_state_dict, swap_linear_layers
 
     if find_spec("transformers"):
@@ -14,4 +15,4 @@ except ImportError as error:
         f'PyTorch or transformers is missing or too old ({error}): run `pip install ".[torch]"` in the checkout'
     ) from None
 
-__all__ = ["load_state_dict", "swap_linear_layers"]
+__all__ = ["from_pretrained", "load_state_dict", "swap_linear_layers"]

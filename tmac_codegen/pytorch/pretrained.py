@@ -16,6 +16,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..runtime.errors import TmacError
+from . import bitnet
 from .modules import PACKED, Module, Swapped, adopted, slots_of, swapped
 from .operators import Tensor
 
@@ -108,7 +109,12 @@ def prepare_for(model: Module, parameters: Collection[str]) -> None:
             earlier = getattr(inner, "hf_quantizer", None)
             if not isinstance(earlier, TmacQuantizer):
                 inner.hf_quantizer = TmacQuantizer(TmacConfig())
-                inner.hf_quantizer.alone = earlier is None
+                inner.hf_quantizer.alone = earlier is None or _is_all_swapped_bitnet(inner, own)
+
+
+def _is_all_swapped_bitnet(model: Module, parameters: Collection[str]) -> bool:
+    layers = [f"{name}.weight" for name, module in model.named_modules() if bitnet.is_layer(module)]
+    return bool(layers) and all(layer in parameters for layer in layers)
 
 
 def _untied(ties: dict[str, str], parameters: Collection[str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from ..models import Model
 from ..models.dense import is_head
 from ..quantizing import quantize
 from ..runtime import Format, Layer, QuantizedWeights, TmacError
-from . import operators
+from . import bitnet, operators
 from .adapters import adapter_names
 from .matching import Matches, Rows
 from .modules import PACKED, Module, Slot, Swapped, adopted, require_shape, slots_of, swapped
@@ -35,6 +35,7 @@ def swap_linear_layers(model: Module, weights: str | Format | Weights, skip: str
 
     `weights` is a format to quantise the model's own weights to, or a mapping such as `read_model` and
     `Library.load_model` return, in which the module `M` is `M.weight`. Modules that it lacks stay as they are.
+    With a format, BitNet's layers keep their ternary weights.
     `skip` names modules to leave, or given tensors to ignore, with all inside them.
     """
     source = _OwnWeights(weights) if isinstance(weights, str | Format) else _GivenWeights(model, weights)
@@ -60,8 +61,10 @@ def swap_linear_layers(model: Module, weights: str | Format | Weights, skip: str
     built: dict[int, Module] = {}  # a module may have several names
     for name, module in modules.items():
         if name and id(module) not in skipped and id(module) not in built:
-            slots = slots_of(module)
-            built[id(module)] = source.swap(name, module, slots) if slots else None
+            if bitnet.is_layer(module):
+                built[id(module)] = source.swap_ternary(name, module)
+            elif slots := slots_of(module):
+                built[id(module)] = source.swap(name, module, slots)
     swaps = {name: built[id(module)] for name, module in modules.items() if built.get(id(module)) is not None}
     if not swaps:
         raise TmacError("no linear layer inside the model has weights to swap in")
@@ -119,6 +122,11 @@ class _OwnWeights:
             packed[parameter] = operators.pack([[linear(rounded.take(rows))] for rows in matrices])
         return swapped(module, packed)
 
+    def swap_ternary(self, name: str, module: Module) -> Module:
+        """It is quantised already, so the format doesn't apply."""
+        packed = operators.pack([[linear(bitnet.weights_of(name, module))]])
+        return swapped(bitnet.as_linear(name, module), {"weight": packed})
+
 
 class _GivenWeights:
     def __init__(self, model: Module, weights: Weights) -> None:
@@ -155,6 +163,10 @@ class _GivenWeights:
                 require_shape(name, slots[parameter], (len(stack), outputs, part.inputs))
             packed[parameter] = operators.pack(stack)
         return swapped(module, packed, self._bias(found["weight"][0]) if "weight" in found else None)
+
+    def swap_ternary(self, name: str, module: Module) -> Module:
+        plain = bitnet.as_linear(name, module)
+        return self.swap(name, plain, slots_of(plain))
 
     def _layer(self, part: Rows) -> Layer:
         given = self._read(part.source)
