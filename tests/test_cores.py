@@ -101,6 +101,22 @@ def test_efficiency_cores_are_known_without_smt_where_the_kernel_lists_them():
     assert cores.linux_cores(reader(files | {"/sys/devices/cpu_atom/cpus": "12-19"}), range(20)).fast == 12
 
 
+@pytest.mark.parametrize(
+    ("levels", "fast"),
+    [
+        ([("Performance", 8), ("Efficiency", 2)], 8),
+        ([("Super", 6), ("Performance", 12)], 18),
+        ([("Super", 2), ("Performance", 4), ("Efficiency", 6)], 6),
+        ([("Standard", 3)], 3),
+    ],
+)
+def test_a_mac_uses_all_but_its_efficiency_cores(levels, fast):
+    lines = [f"hw.nperflevels: {len(levels)}", f"hw.physicalcpu: {sum(count for _, count in levels)}"]
+    for level, (name, count) in enumerate(levels):
+        lines += [f"hw.perflevel{level}.physicalcpu: {count}", f"hw.perflevel{level}.name: {name}"]
+    assert cores.macos_fast_cores("\n".join(lines)) == fast
+
+
 def version_1(folder, quota):
     return {f"cpu{folder}/cpu.cfs_quota_us": quota, f"cpu{folder}/cpu.cfs_period_us": 100000}
 

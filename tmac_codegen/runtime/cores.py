@@ -44,6 +44,14 @@ def linux_cores(read: Read, allowed: Collection[int]) -> Cores:
     return Cores(tuple(order), len(set(cpus) - second - slow), min(_quotas(read), default=math.inf))
 
 
+def macos_fast_cores(listing: str) -> int:
+    """All but the efficiency cores that `sysctl hw` lists. An M5 Pro has two levels of cores, and both are fast."""
+    facts = dict(re.findall(r"^hw\.(\S+): (.*)", listing, re.MULTILINE))
+    lower = (f"perflevel{level}" for level in range(1, int(facts.get("nperflevels", 1))))
+    slow = (level for level in lower if facts.get(f"{level}.name", "Efficiency") == "Efficiency")
+    return int(facts["physicalcpu"]) - sum(int(facts[f"{level}.physicalcpu"]) for level in slow)
+
+
 def allowed_cpus(read: Read) -> list[int]:
     """The affinity of the process that does the reading, which its cpuset also limits."""
     return numbers_in("".join(re.findall(r"^Cpus_allowed_list:(.*)", read("/proc/self/status"), re.MULTILINE)))

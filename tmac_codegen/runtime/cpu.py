@@ -76,9 +76,8 @@ def _cores(allowed: frozenset[int]) -> Cores:
     if sys.platform == "win32":
         return windows.cores(windows.read_topology())
     fast = len(allowed)
-    if SYSTEM == "macos":  # the first is the count of performance cores, where there are two kinds
-        names = "hw.perflevel0.physicalcpu", "hw.physicalcpu"
-        fast = int(subprocess.check_output(["/usr/sbin/sysctl", "-in", *names]).split()[0])
+    if SYSTEM == "macos":
+        fast = account.macos_fast_cores(subprocess.getoutput("/usr/sbin/sysctl hw"))
     return Cores(tuple(sorted(allowed)), fast)
 
 
