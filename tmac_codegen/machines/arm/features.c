@@ -22,14 +22,19 @@ uint32_t tmac_cpu_features(uint32_t wanted) {
                    (IsProcessorFeaturePresent(PF_ARM_V82_I8MM) ? HAS_I8MM : 0));
 }
 #else
-enum { SYS_UNAME = 160, NAME_BYTES = 65, RELEASE = 2 };
+enum { SYS_OPENAT = 56, SYS_CLOSE = 57, SYS_READ = 63, SYS_UNAME = 160, O_CLOEXEC = 02000000 };
+enum { NAME_BYTES = 65, RELEASE = 2, AT_HWCAP = 16, AT_HWCAP2 = 26, MOST_PAIRS = 64 };
+
+static long system_call(long number, long first, long second, long third) {
+  register long x0 __asm__("x0") = first, x1 __asm__("x1") = second, x2 __asm__("x2") = third, x8 __asm__("x8") = number;
+  __asm__ volatile("svc 0" : "+r"(x0) : "r"(x1), "r"(x2), "r"(x8) : "memory");
+  return x0;
+}
 
 /* Reading a feature register traps. From release 4.11 Linux answers with what all cores have; before, it kills. */
 static int may_read_registers(void) {
   char names[6][NAME_BYTES];
-  register long result __asm__("x0") = (long)names, number __asm__("x8") = SYS_UNAME;
-  __asm__ volatile("svc 0" : "+r"(result) : "r"(number) : "memory");
-  if (result) return 0;
+  if (system_call(SYS_UNAME, (long)names, 0, 0)) return 0;
   int major = 0, minor = 0;
   const char *at = names[RELEASE];
   for (; *at >= '0' && *at <= '9'; at++) major = 10 * major + *at - '0';
@@ -37,10 +42,26 @@ static int may_read_registers(void) {
   return major > 4 || (major == 4 && minor >= 11);
 }
 
+/* For a system that gives an older release, as gVisor does. An Android app may not be allowed to read this. */
+static uint32_t listed_features(void) {
+  uint64_t pairs[MOST_PAIRS][2];
+  const long file = system_call(SYS_OPENAT, 0, (long)"/proc/self/auxv", O_CLOEXEC);
+  if (file < 0) return 0;
+  const long count = system_call(SYS_READ, file, (long)pairs, sizeof pairs) / (long)sizeof *pairs;
+  system_call(SYS_CLOSE, file, 0, 0);
+  uint32_t found = 0;
+  for (long i = 0; i < count; i++) {
+    if (pairs[i][0] == AT_HWCAP && pairs[i][1] >> 20 & 1) found |= HAS_ASIMDDP;
+    if (pairs[i][0] == AT_HWCAP2 && pairs[i][1] >> 13 & 1) found |= HAS_I8MM;
+  }
+  return found;
+}
+
 uint32_t tmac_cpu_features(uint32_t wanted) {
-  uint64_t first = 0, second = 0;
-  if (wanted != HAS_ASIMD && may_read_registers())
-    __asm__ volatile("mrs %0, ID_AA64ISAR0_EL1; mrs %1, ID_AA64ISAR1_EL1" : "=r"(first), "=r"(second));
+  if (wanted == HAS_ASIMD) return wanted;
+  if (!may_read_registers()) return wanted & (HAS_ASIMD | listed_features());
+  uint64_t first, second;
+  __asm__ volatile("mrs %0, ID_AA64ISAR0_EL1; mrs %1, ID_AA64ISAR1_EL1" : "=r"(first), "=r"(second));
   return wanted & (HAS_ASIMD | (first >> 44 & 15 ? HAS_ASIMDDP : 0) | (second >> 52 & 15 ? HAS_I8MM : 0));
 }
 #endif
