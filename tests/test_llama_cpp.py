@@ -13,11 +13,13 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from tools import attempt, path_from, run, wine_environment
 
 import tmac_codegen as tmac
 from tmac_codegen.llama_cpp import running
+from tmac_codegen.llama_cpp.stored_tensors import stored_tensors
 from tmac_codegen.workloads.reference import nmse
 
 pytestmark = pytest.mark.oracle
@@ -48,7 +50,8 @@ class Llama:
         self.command = [*emulator, scratch / name]
         flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", f'-DBACKENDS="{prefix}/bin"']
         flags += ["-DHAS_LOAD_MODE"] * ("LLAMA_LOAD_MODE_MMAP" in (prefix / "include/llama.h").read_text())
-        run(compiler, HERE / "c/llama.cpp", *flags, "-lllama", "-lggml", "-lggml-base", "-o", scratch / name)
+        flags += ["-lllama", "-lggml", "-lggml-base", "-pthread"]
+        run(compiler, HERE / "c/llama.cpp", *flags, "-o", scratch / name)
 
     def __call__(self, *arguments, environment=None):
         done = subprocess.run([*self.command, *map(str, arguments)], capture_output=True, env=environment)
@@ -221,6 +224,35 @@ def test_it_says_why_it_took_nothing(llama, model, mix, option, reason):
     np.testing.assert_array_equal(ours.values, llama("logits", path, 2, option).values)
 
 
+def test_each_of_two_threads_loads_is_its_own(llama, model, small):
+    mixed = model("Q8_0", "--tensor-type", "ffn_up=f16", tied=False)
+    (first,), (second,) = (llama("logits", path, 1, environment=running.environment()).said for path in (small, mixed))
+    assert first != second
+    assert sorted(llama("loads", small, mixed, environment=running.environment()).said) == sorted([first, second] * 50)
+
+
+def test_a_model_that_was_never_used_is_not_counted_with_the_next(llama, model, small):
+    (said,) = llama("logits", small, 1, f"after={model('F16', tied=False)}", environment=running.environment()).said
+    assert said.startswith(ALL)
+
+
+def test_the_share_of_tensors_with_no_names(llama):
+    """A row is 144 bytes in Q4_0 and 512 in F16: 800 * 144 is three times 75 * 512."""
+    (said,) = llama("nameless", environment=running.environment()).said
+    assert re.fullmatch(r"tmac: 75\.0% .* Left to llama.cpp: 25\.0% in F16 \(no kernels\)", said)
+
+
+def test_it_says_that_a_projector_is_left(llama, small):
+    first, second = llama("projector", small, environment=running.environment()).said
+    assert first.startswith(ALL)
+    assert second == "tmac: also left to llama.cpp: the projector's 2.1 MB (not offered)"
+
+
+def test_it_says_nothing_where_no_model_is_loaded(prefix):
+    stock, ours = (attempt(*way, prefix / "bin/llama-server", "--version") for way in (["env"], [*TMAC, "run"]))
+    assert (ours.returncode, ours.stdout, ours.stderr) == (0, stock.stdout, stock.stderr)
+
+
 def test_a_gpu_keeps_what_it_runs_prompts_with(llama, prefix, small, monkeypatch):
     """On Mesa's Vulkan driver for the CPU, which ggml takes for a GPU only when it is named."""
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
@@ -301,6 +333,20 @@ def test_exported_weights_are_mapped_only_where_they_are_the_models(llama, model
     assert mapped_share() < fewer
 
 
+def test_a_stack_of_experts_is_found_and_checked_as_one_tensor(llama, model, tmp_path):
+    """So the cost of finding weights doesn't grow with the experts, and no checksum stands for a matrix's name."""
+    path = model("Q4_0", "--pure", experts=8)
+    bundle = tmac.export(path, tmp_path, weights=True, ggml=True)
+    tensors = {t.name: t for t in gguf.GGUFReader(path, "r+").tensors if t.tensor_type.name == "Q4_0"}
+    assert len(list(stored_tensors(tmac.read_model(path), tmp_path / "weights.safetensors"))) == len(tensors)
+    stack = tensors["blk.1.ffn_up_exps.weight"]
+    stack.data[[2, 5]] = stack.data[[5, 2]]
+    ours = llama("logits", path, 1, "mmap", environment=loading(bundle))
+    np.testing.assert_array_equal(ours.values, llama("logits", path, 1, environment=running.environment()).values)
+    served, mapped = map(float, re.findall(r"([\d.]+)%", ours.said[0])[:2])
+    assert 1 - mapped / served == pytest.approx(stack.n_bytes / sum(t.n_bytes for t in tensors.values()), abs=0.002)
+
+
 def test_a_type_whose_trial_product_differs_is_left_alone(llama, small, tmp_path, monkeypatch):
     """As with a fork that has other blocks under the same name: here, our Q4_0 gets another zero point."""
     from tmac_codegen.library import linking
@@ -319,20 +365,32 @@ def test_a_type_whose_trial_product_differs_is_left_alone(llama, small, tmp_path
     assert nmse(ours.values, stock.values.astype(float)) < 2e-3
 
 
+# As llama-cpp-python does, it keeps llama.cpp's names to itself. The parameters are a struct of some size.
+LOADING_IN_PYTHON = """
+import ctypes, sys
+prefix, model, *others = sys.argv[1:]
+others = [ctypes.CDLL(path) for path in others]
+llama = ctypes.CDLL(prefix + "/lib/libllama.so")
+llama.ggml_backend_load_all_from_path(prefix.encode() + b"/bin")
+class Parameters(ctypes.Structure):
+    _fields_ = [("words", ctypes.c_void_p * 32)]
+llama.llama_model_default_params.restype = Parameters
+llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
+"""
+
+
 def test_a_program_that_keeps_llama_cpp_to_itself(prefix, small):
-    """As llama-cpp-python does, which also silences standard error. The parameters are a struct of some size."""
-    code = """if True:
-        import ctypes, os, sys
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        llama = ctypes.CDLL(sys.argv[1] + "/lib/libllama.so")
-        llama.ggml_backend_load_all_from_path(sys.argv[1].encode() + b"/bin")
-        class Parameters(ctypes.Structure):
-            _fields_ = [("words", ctypes.c_void_p * 32)]
-        llama.llama_model_default_params.restype = Parameters
-        llama.llama_model_load_from_file(sys.argv[2].encode(), llama.llama_model_default_params())
-    """
-    done = attempt(*TMAC, "run", sys.executable, "-c", code, prefix, small)
+    done = attempt(*TMAC, "run", sys.executable, "-c", LOADING_IN_PYTHON, prefix, small)
     assert done.returncode == 0
+    assert ALL in done.stderr
+
+
+def test_as_a_backend_it_joins_the_cpu_backend_that_is_in_use(prefix, small, tmp_path):
+    """A build with a backend for each kind of CPU opens them all, and some systems never unload a library."""
+    source = "void *ggml_backend_cpu_reg(void) { static int unused; return &unused; }"
+    run("gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "variant.so", input=source)
+    environment = loading(tmac.export("Q4_0:64x256", tmp_path / "out", ggml=True))
+    done = attempt(sys.executable, "-c", LOADING_IN_PYTHON, prefix, small, tmp_path / "variant.so", env=environment)
     assert ALL in done.stderr
 
 
@@ -357,6 +415,26 @@ def test_run_builds_once_and_rebuilds_what_is_damaged(prefix, model):
     (library,) = folder.glob("[0-9a-f]*.so")
     library.write_bytes(library.read_bytes()[:9000])
     assert builds()
+
+
+def test_the_builder_has_none_of_the_programs_variables(llama, small, tmp_path):
+    (tmp_path / "gguf.py").write_text("raise SystemExit('the wrong module')")
+    (tmp_path / "a home").symlink_to(os.environ["TMAC_HOME"])
+    own = f"PYTHONPATH={tmp_path}", "PYTHONHOME=/nowhere", "LD_LIBRARY_PATH=/nowhere", "TMAC_HOME=/nowhere"
+    command = *TMAC, "run", "--memory=1.06", "env", "-C", "/", *own, *llama.command, "loads", small, small
+    done = attempt(*command, cwd=tmp_path, env=os.environ | {"TMAC_HOME": "a home", "XDG_CACHE_HOME": str(tmp_path)})
+    assert (done.returncode, done.stderr.count("tmac: building"), done.stderr.count(ALL)) == (0, 1, 100)
+
+
+@pytest.mark.parametrize("stop", ["terminate", "kill"])
+def test_the_builder_ends_with_the_program(llama, small, stop):
+    environment = running.environment(memory=1.07)
+    with subprocess.Popen([*llama.command, "loads", small, small], env=environment, stderr=subprocess.PIPE) as program:
+        assert any(line.startswith(b"tmac: building") for line in program.stderr)
+        assert len(psutil.Process(program.pid).children()) == 1
+        getattr(program, stop)()
+        program.stderr.read()  # which ends when the builder does
+    assert [path.name for path in Path(environment["TMAC_RUN_FOLDER"]).iterdir()] == ["libggml-tmac.so"]
 
 
 def test_a_failed_build_leaves_the_model_running(llama, model):

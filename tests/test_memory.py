@@ -48,7 +48,7 @@ def test_more_memory_gives_a_wider_layout_and_too_little_the_smallest():
 def test_a_limit_that_is_no_multiple_is_refused(memory, tmp_path):
     for call in (
         lambda: tmac.export("Q4_0:8x32", tmp_path, memory=memory),
-        lambda: running.run(["false"], None, memory),
+        lambda: running.environment(memory=memory),
     ):
         with pytest.raises(TmacError, match="at least 1"):
             call()
@@ -87,4 +87,4 @@ def test_run_keeps_the_kernels_of_each_limit_apart(monkeypatch):
     monkeypatch.setattr(os, "environ", wide)  # as in a program that starts another
     plain = running.environment()
     assert wide["TMAC_RUN_FOLDER"] != plain["TMAC_RUN_FOLDER"]
-    assert (wide["TMAC_RUN_MEMORY"], plain["TMAC_RUN_MEMORY"]) == ("1.6", "")
+    assert [each["TMAC_RUN_BUILDER_TMAC_RUN_MEMORY"] for each in (wide, plain)] == ["1.6", ""]

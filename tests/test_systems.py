@@ -5,12 +5,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from tools import run, wine_environment
+from tools import require, run, wine_environment
 
 import tmac_codegen
 from tmac_codegen import TmacError, export
 from tmac_codegen.compiler import toolchain
 from tmac_codegen.devices import checking
+from tmac_codegen.devices.features import features_of
+from tmac_codegen.devices.links import connector
+from tmac_codegen.devices.runner import Runner
 from tmac_codegen.library import sources
 from tmac_codegen.runtime import Library, abi, cpu
 from tmac_codegen.targets import best_target
@@ -46,7 +49,7 @@ ANDROID_CALLS = """
     fgets fopen fprintf free fscanf get_nprocs getpagesize getpid getrlimit lseek madvise malloc memcmp memcpy memmove
     memset mlock mmap mprotect mremap munlock munmap open open_memstream pread pthread_cond_destroy pthread_cond_init
     pthread_cond_signal pthread_cond_wait pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init
-    pthread_mutex_lock pthread_mutex_trylock pthread_mutex_unlock pthread_self pthread_sigmask realloc
+    pthread_mutex_lock pthread_mutex_unlock pthread_self pthread_sigmask realloc
     sched_getaffinity sched_yield sigfillset snprintf sscanf strcmp strlen strncmp strrchr vsnprintf write
 """
 
@@ -134,6 +137,17 @@ def test_a_bundle_has_the_version_and_the_licence(tmp_path):
 def test_the_shared_c_sources_name_no_architecture():
     for path in sources.FOLDER.iterdir():
         assert not re.search(r"__(x86|aarch64|arm|i386|SSE|AVX)|__asm__|ia32", path.read_text()), path.name
+
+
+@pytest.mark.parametrize("release", ["4.4.0", "6.1.0"])  # gVisor gives the first
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [("cortex-a53", "asimd"), ("cortex-a76", "asimd asimddp"), ("max,sve=off,sme=off", "asimd asimddp i8mm")],
+)
+def test_arm_features_are_found_whatever_release_linux_gives(release, model, features, monkeypatch):
+    require("qemu-aarch64")
+    monkeypatch.setenv("QEMU_UNAME", release)
+    assert features_of(Runner(connector(f"qemu:{model}", "aarch64")())) == set(features.split())
 
 
 def test_another_architecture_has_no_target():

@@ -2,10 +2,14 @@
 //   logits MODEL THREADS [OPTION...]    a prompt's last token, and three more tokens
 //       mmap, mlock, no-repack, no-host, lora=FILE, save=FILE    as llama.cpp has them
 //       fit          first loads the model with no memory, as `--fit` does
+//       after=FILE   first loads that model, and doesn't use it
 //       room=MB      limits the process's own memory to that much more than it has
 //       addresses=MB likewise its addresses
 //   products THREADS                    every kind of operation on weights in the first extra buffer type
 //   experts THREADS                     a token and two prompts through 8 of 128 experts each, likewise
+//   loads MODEL MODEL                   no floats: two threads each load and free one, 50 times
+//   nameless                            a product with weights that are loaded as whisper.cpp's are
+//   projector MODEL                     logits, and then a product with weights that are loaded as a projector's are
 // After logits, the process's status goes to stderr.
 #ifdef _WIN32
 #include <fcntl.h>
@@ -21,6 +25,7 @@
 #include <iostream>
 #include <map>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "ggml-alloc.h"
@@ -59,6 +64,7 @@ static int logits(const char *path, int threads, std::map<std::string, std::stri
     llama_model *model = llama_model_load_from_file(path, simulated);
     llama_free(llama_init_from_model(model, settings)), llama_model_free(model);
   }
+  if (options.count("after") && !llama_model_load_from_file(options["after"].c_str(), loading_with(true, false))) return 1;
   if (options.count("room")) limit(RLIMIT_DATA, "VmData:", options["room"]);
   if (options.count("addresses")) limit(RLIMIT_AS, "VmSize:", options["addresses"]);
   llama_model_params loading = loading_with(options.count("mmap"), options.count("mlock"));
@@ -148,6 +154,7 @@ static int products(int threads) {
     if (memcmp(back.data(), &blocks[13], back.size())) return 1;
     if (w == edited) ggml_backend_tensor_set(w, blocks.data(), 5 * w->nb[1], w->nb[1]), ggml_backend_tensor_memset(w, 0, 0, w->nb[1]);
   }
+  if (spoilt->extra || edited->extra) return 1;  // which would keep these raw tensors off ggml's tiled path
   ggml_tensor *turned = ggml_permute(c, x, 0, 2, 1, 3), *one = ggml_view_3d(c, x, INPUTS, 1, TOKENS, x->nb[1], x->nb[2], 0);
   ggml_tensor *third = ggml_view_2d(c, matrix, INPUTS, 32, matrix->nb[1], 32 * matrix->nb[1]);
   ggml_tensor *odd = ggml_view_2d(c, matrix, INPUTS, 7, matrix->nb[1], 3 * matrix->nb[1]);
@@ -163,6 +170,54 @@ static int products(int threads) {
   return 0;
 }
 
+static int loads(const char *first, const char *second) {
+  llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
+  llama_backend_init();
+  auto repeat = [](const char *path) {
+    for (int i = 0; i < 50; i++) llama_model_free(llama_model_load_from_file(path, llama_model_default_params()));
+  };
+  std::thread other(repeat, first);
+  repeat(second);
+  other.join();
+  return 0;
+}
+
+// Fills a context's tensors with zeros, and multiplies by the first.
+static bool load_and_multiply(ggml_backend_dev_t cpu, ggml_context *fixed, ggml_backend_buffer_type_t type) {
+  ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors_from_buft(fixed, type);
+  for (ggml_tensor *w = ggml_get_first_tensor(fixed); w; w = ggml_get_next_tensor(fixed, w))
+    ggml_backend_tensor_set(w, std::vector<char>(ggml_nbytes(w)).data(), 0, ggml_nbytes(w));
+  ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+  ggml_context *c = ggml_init({1 << 22, nullptr, false});
+  ggml_tensor *w = ggml_get_first_tensor(fixed), *x = ggml_new_tensor_1d(c, GGML_TYPE_F32, w->ne[0]);
+  memset(x->data, 0, ggml_nbytes(x));
+  return write_result(backend_on(cpu, 1), c, ggml_mul_mat(c, w, x));
+}
+
+// An embedding of 288 rows and two matrices of 256 in Q4_0, and one matrix of 75 rows in F16. The embedding is the
+// output matrix too, though it is offered only for its rows.
+static int nameless() {
+  ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+  ggml_backend_buffer_type_t ours = our_buffer_type(cpu);
+  ggml_context *taken = ggml_init({1 << 20, nullptr, true}), *c = ggml_init({1 << 20, nullptr, true});
+  for (int rows : {288, 75, 256, 256}) {
+    ggml_tensor *w = ggml_new_tensor_2d(c, rows == 75 ? GGML_TYPE_F16 : GGML_TYPE_Q4_0, 256, rows);
+    ggml_tensor *op = rows == 288 ? ggml_get_rows(c, w, ggml_new_tensor_1d(c, GGML_TYPE_I32, 8))
+                                  : ggml_mul_mat(c, w, ggml_new_tensor_2d(c, GGML_TYPE_F32, 256, 1500));
+    w->buffer = ggml_backend_buft_alloc_buffer(ours, 0);
+    if (ggml_backend_dev_supports_op(cpu, op)) ggml_dup_tensor(taken, w);
+    ggml_backend_buffer_free(w->buffer);
+  }
+  return !load_and_multiply(cpu, taken, ours);
+}
+
+static int projector(const char *model) {
+  ggml_context *fixed = ggml_init({1 << 20, nullptr, true});
+  ggml_set_name(ggml_new_tensor_2d(fixed, GGML_TYPE_F16, 1024, 1024), "v.blk.0.attn_q.weight");
+  ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+  return logits(model, 1, {}) || !load_and_multiply(cpu, fixed, ggml_backend_cpu_buffer_type());
+}
+
 int main(int count, char **arguments) {
 #ifdef _WIN32
   _setmode(_fileno(stdout), _O_BINARY);
@@ -170,6 +225,9 @@ int main(int count, char **arguments) {
   ggml_backend_load_all_from_path(BACKENDS);
   if (!strcmp(arguments[1], "products")) return products(atoi(arguments[2]));
   if (!strcmp(arguments[1], "experts")) return experts(atoi(arguments[2]));
+  if (!strcmp(arguments[1], "loads")) return loads(arguments[2], arguments[3]);
+  if (!strcmp(arguments[1], "nameless")) return nameless();
+  if (!strcmp(arguments[1], "projector")) return projector(arguments[2]);
   std::map<std::string, std::string> options;
   for (const std::string option : std::vector<char *>(arguments + 4, arguments + count))
     options[option.substr(0, option.find('='))] = option.substr(option.find('=') + 1);

@@ -1,23 +1,48 @@
 """The `tmac` command. It parses and prints; each command imports what it needs only when it runs."""
 
+import importlib
 import io
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
-from ..runtime.errors import TmacError
-from . import commands, converting, llama_cpp
-from .parser import parser
-
-_MODULES = {"run": llama_cpp, "compare": llama_cpp, "convert": converting}  # of the commands that `commands` lacks
+from .parser import parser, run_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    try:
+        return _run(run_parser().parse_args(words[1:])) if words[:1] == ["run"] else _other(parser().parse_args(words))
+    except KeyboardInterrupt:
+        kept = " Every trial is kept, and the same command resumes." * (words[:1] == ["tune"])
+        print(f"tmac: interrupted.{kept}", file=sys.stderr)
+        return 130
+
+
+def _run(options: Namespace) -> int:
+    """Nothing on the way here imports numpy, which a limit on memory can stop."""
+    from ..llama_cpp.launching import launch
+
+    command = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if sys.platform != "linux":
+        mistake = "`tmac run` needs Linux: here, load the plug-in from `tmac export --ggml` with GGML_BACKEND_PATH"
+    elif not command or not command[0]:
+        mistake = "name a program to run, as in `tmac run llama-server -m model.gguf`"
+    else:
+        return launch(command, options.bundle, options.memory)
+    print(f"tmac: {mistake}", file=sys.stderr)
+    return 1
+
+
+def _other(options: Namespace) -> int:
+    from ..runtime.errors import TmacError
+
+    module = importlib.import_module({"compare": ".llama_cpp", "convert": ".converting"}.get(options.command, ".commands"), __name__)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a path is printed as the bytes that it was given as
     try:
-        getattr(_MODULES.get(options.command, commands), options.command)(options)
+        getattr(module, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
@@ -26,8 +51,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         print(f"tmac: {cause}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        kept = " Every trial is kept, and the same command resumes." * (options.command == "tune")
-        print(f"tmac: interrupted.{kept}", file=sys.stderr)
-        return 130
     return 0

@@ -132,11 +132,16 @@ def export(options: Namespace) -> None:
         )
     printing.uncovered(bundle.selection)
     printing.exported(bundle)
-    if options.ggml is not None and options.os != "linux":
-        print("To run llama.cpp on these kernels, give the plug-in's path to ggml_backend_load or GGML_BACKEND_PATH.")
-    elif options.ggml is not None:
-        command = shlex.join(["tmac", "run", "--bundle", str(bundle.path)])
-        print(f"To run llama.cpp on these kernels:\n  {command} llama-server -m MODEL.gguf")
+    if options.ggml is None:
+        return
+    if not bundle.gguf_types:
+        print("The plug-in will serve no model: llama.cpp reads GGUF files, and these formats are not GGUF's types.")
+        return
+    print(f"To run a GGUF model's {', '.join(bundle.gguf_types)} matrices on these kernels in llama.cpp:")
+    if options.os == "linux":
+        print(f"  {shlex.join(['tmac', 'run', '--bundle', str(bundle.path)])} llama-server -m MODEL.gguf")
+    else:
+        print("  give the plug-in's path to ggml_backend_load or GGML_BACKEND_PATH")
 
 
 def check(options: Namespace) -> None:

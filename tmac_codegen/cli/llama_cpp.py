@@ -1,35 +1,15 @@
-"""`tmac run` and `tmac compare`."""
+"""`tmac compare`."""
 
 import dataclasses
 import json
-import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
+from ..llama_cpp import comparing
 from ..runtime import cpu
-from ..runtime.errors import TmacError
 from . import printing
-
-if TYPE_CHECKING:
-    from ..llama_cpp.comparing import Comparison
-
-
-def run(options: Namespace) -> None:
-    from ..llama_cpp import running
-
-    command = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not command or not command[0]:
-        raise TmacError("name a program to run, as in `tmac run llama-server -m model.gguf`")
-    try:
-        running.run(command, options.bundle, options.memory)
-    except running.CannotStart as error:
-        print(f"tmac: {error}", file=sys.stderr)
-        raise SystemExit(error.status) from None
 
 
 def compare(options: Namespace) -> None:
-    from ..llama_cpp import comparing
-
     trial = comparing.Trial(
         options.threads, options.prompt, options.tokens, options.rounds, options.text, options.memory
     )
@@ -48,7 +28,7 @@ def compare(options: Namespace) -> None:
         _print_comparison(result)
 
 
-def _print_comparison(result: "Comparison") -> None:
+def _print_comparison(result: comparing.Comparison) -> None:
     print(f"{result.model} on {cpu.name()}, {result.threads} thread{'s' * (result.threads != 1)}")
     columns, ours = list(result.columns.values()), result.columns["tmac"]
     peers = {name: column for name, column in result.columns.items() if column is not ours}

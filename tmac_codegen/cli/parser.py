@@ -2,15 +2,8 @@
 
 import argparse
 import re
-from importlib.metadata import version
 
-from ..runtime.cpu import SYSTEM, SYSTEMS
-from ..workloads.presets import PRESETS
-
-_WORKLOAD = (
-    "FORMAT:OUTPUTSxINPUTS (w2g128z:4096x4096); a quantised model's file, folder or Hugging Face id; "
-    f"FORMAT:MODEL to quantise dense weights; or FORMAT:PRESET ({', '.join(PRESETS)})"
-)
+_RUN = "run llama.cpp, or any program that uses ggml, on our kernels"
 
 
 def _count(text: str) -> int:
@@ -33,7 +26,30 @@ def _setting(text: str) -> tuple[str, list[int]]:
     return found[1], list(dict.fromkeys(map(int, found[2].split(","))))
 
 
+def _add_memory(command: argparse.ArgumentParser) -> None:
+    summary = "let grid types take faster layouts, of up to this multiple of their size (default: 1.1; IQ1: 1.25)"
+    command.add_argument("--memory", type=float, metavar="TIMES", help=summary)
+
+
+def run_parser() -> argparse.ArgumentParser:
+    """Apart from the rest, whose choices need numpy."""
+    run = argparse.ArgumentParser(prog="tmac run", description=_RUN)
+    _add_memory(run)
+    run.add_argument("--bundle", metavar="DIR", help="use the kernels and weights of this `export --ggml`")
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the program and its arguments")
+    return run
+
+
 def parser() -> argparse.ArgumentParser:
+    from importlib.metadata import version
+
+    from ..runtime.cpu import SYSTEM, SYSTEMS
+    from ..workloads.presets import PRESETS
+
+    workload = (
+        "FORMAT:OUTPUTSxINPUTS (w2g128z:4096x4096); a quantised model's file, folder or Hugging Face id; "
+        f"FORMAT:MODEL to quantise dense weights; or FORMAT:PRESET ({', '.join(PRESETS)})"
+    )
     top = argparse.ArgumentParser(prog="tmac", description="Generates and tunes CPU kernels for low-bit LLM weights.")
     top.add_argument("--version", action="version", version=f"tmac-codegen {version('tmac-codegen')}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -41,10 +57,10 @@ def parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, workloads: bool = True) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
         if workloads:
-            added.add_argument("workloads", nargs="+", metavar="WORKLOAD", help=_WORKLOAD)
+            added.add_argument("workloads", nargs="+", metavar="WORKLOAD", help=workload)
         return added
 
-    run = command("run", "run llama.cpp, or any program that uses ggml, on our kernels", workloads=False)
+    commands.add_parser("run", help=_RUN, description=_RUN, parents=[run_parser()], add_help=False)
     compare = command("compare", "time a model in llama.cpp, stock and on our kernels", workloads=False)
     convert = command("convert", "write a quantised checkpoint as a GGUF model, exactly", workloads=False)
     command("targets", "list the targets, and which this machine runs", workloads=False)
@@ -62,13 +78,8 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--schedule", metavar="FILE|NAME", help="a schedule, in place of each format's default")
     for each in (tune, export, show, bench):
         each.add_argument("--set", type=_setting, action="append", default=[], metavar="KNOB=V,...", help="pin a knob")
-    for each in (tune, export, show, bench, run, compare):
-        each.add_argument(
-            "--memory",
-            type=float,
-            metavar="TIMES",
-            help="let grid types take faster layouts, of up to this multiple of their size (default: 1.1; IQ1: 1.25)",
-        )
+    for each in (tune, export, show, bench, compare):
+        _add_memory(each)
     for each in (tune, bench):
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's fast cores")
     for each in (tune, check):
@@ -112,8 +123,6 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--bundle", metavar="DIR", help="time this bundle, not the kernels that `linear` would use")
     bench.add_argument("--rounds", type=_count, default=15, help="timings of each contender (default: 15)")
     bench.add_argument("--json", action="store_true", help="print the same figures as JSON")
-    run.add_argument("--bundle", metavar="DIR", help="use the kernels and weights of this `export --ggml`")
-    run.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the program and its arguments")
     convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a safetensors model's folder or Hugging Face id")
     convert.add_argument("-o", "--output", metavar="MODEL.gguf", required=True, help="the file to write")
     convert.add_argument("--round-scales", action="store_true", help="accept scales that float16 can't hold")

@@ -9,6 +9,7 @@ from ..devices.checking import verify
 from ..knobs import Problem, pins_of
 from ..library.linking import link
 from ..llama_cpp.exported import Plugin
+from ..models.ggml_types import TYPES, WIDENED
 from ..planning import choosing
 from ..planning.contents import Entry
 from ..planning.leftovers import LARGEST_TILE
@@ -17,6 +18,7 @@ from ..planning.selection import Named, Selection, select
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
+from ..runtime.formats import GGUF_TYPES
 from ..runtime.manifest import WEIGHTS_NAME
 from ..schedule import Schedule
 from ..targets import Target, bundle_targets
@@ -32,6 +34,12 @@ class Bundle:
     selection: Selection
     unchecked: Sequence[str]  # targets whose kernels could not be run here
     rounding: model_weights.Rounding | None = None  # if dense weights were rounded and packed
+
+    @property
+    def gguf_types(self) -> list[str]:
+        """Those that it has kernels for, in their own format or a wider one."""
+        formats = {entry.layout.format for entry in self.entries}
+        return [name for name in GGUF_TYPES if {TYPES[name].format, WIDENED.get(name, TYPES[name]).format} & formats]
 
     def __fspath__(self) -> str:
         return str(self.path)

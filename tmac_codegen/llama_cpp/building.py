@@ -1,15 +1,16 @@
-"""Compiles the plug-in. It needs nothing of ggml's, not even a header: c/slots.h says how."""
+"""Compiles the plug-in. It needs nothing of ggml's, not even a header: c/slots.c says how."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..compiler import toolchain
 from ..library.sources import c_source, with_prefix
 from ..runtime.errors import TmacError
 from ..runtime.manifest import WEIGHTS_NAME, library_names
+from ..storage.cache import cached
 from ..targets import Target
-from .stored_matrices import StoredMatrix
 
 _SOURCES = Path(__file__).parent / "c"
 _NEEDED = {
@@ -18,6 +19,15 @@ _NEEDED = {
     "macos": (),
     "windows": (),
 }
+_OWN_SOURCES = {
+    "linux": ("system_posix.c", "system_linux.c", "preloading.c"),
+    "android": ("system_posix.c", "system_linux.c"),
+    "macos": ("system_posix.c", "system_macos.c"),
+    "windows": ("system_windows.c",),
+}
+_SHARED_SOURCES = sorted(
+    path.name for path in _SOURCES.glob("*.c") if not path.name.startswith(("system_", "kernels_", "preloading"))
+)
 
 
 def plugin_name(prefix: str, triple: str) -> str:
@@ -29,24 +39,30 @@ def require_system(target: Target) -> None:
         raise TmacError(f"the llama.cpp plug-in is made for {', '.join(_NEEDED)}, and not for {target.system}")
 
 
-def exported_plugin(archive: bytes, target: Target, prefix: str, stored: Sequence[StoredMatrix]) -> bytes:
+def exported_plugin(archive: bytes, target: Target, prefix: str, stored_tensors: Iterable[str]) -> bytes:
     """With a bundle's kernels linked in."""
-    rows = (f'{{"{m.type}", {m.outputs}, {m.inputs}, {m.source}u, {m.packed}u, {m.layer}}},' for m in stored)
-    return _plugin(target, prefix, {"STORED_NAME": f'"{WEIGHTS_NAME}"', "STORED_MATRICES": " ".join(rows)}, [archive])
+    generated = {"stored_tensors.h": "\n".join(stored_tensors)}
+    return _plugin(target, prefix, "kernels_linked.c", generated, [archive])
 
 
 def on_demand_plugin(types: Sequence[str], target: Target) -> bytes:
     """It takes matrices of these GGUF types, and has their kernels built as a model loads."""
-    if target.system != "linux":
-        raise TmacError(f"`tmac run` needs Linux. On {target.system}, load the plug-in of `tmac export --ggml`")
-    return _plugin(target, "tmac", {"SERVED_TYPES": ", ".join(map(json.dumps, types))}, [])
+    generated = {"stored_tensors.h": "", "served_types.h": ", ".join(map(json.dumps, types))}
+    return _plugin(target, "tmac", "kernels_on_demand.c", generated, [])
 
 
-def _plugin(target: Target, prefix: str, settings: dict[str, str], archives: list[bytes]) -> bytes:
-    require_system(target)
-    defined = "".join(f"#define {name} {value}\n" for name, value in (settings | {"NAME": f'"{prefix}"'}).items())
+def _plugin(target: Target, prefix: str, kernels: str, generated: dict[str, str], archives: list[bytes]) -> bytes:
+    generated = generated | {"settings.h": f'#define NAME "{prefix}"\n#define STORED_NAME "{WEIGHTS_NAME}"\n'}
     files = {path.name: with_prefix(path, prefix) for path in _SOURCES.glob("*.[ch]")}
-    files |= {"tmac.h": c_source("tmac.h", prefix), "settings.h": defined.encode()}
-    glue = toolchain.compile_c("plugin.c", files, target, hosted=True)
+    files |= {name: c_source(name, prefix) for name in ("tmac.h", "checksums.h")}
+    files |= {name: text.encode() for name, text in generated.items()}
+
+    def compiled(name: str) -> bytes:
+        included = [text for header, text in generated.items() if header.encode() in files[name]]
+        key = "plug-in", name, target.triple, prefix, included
+        return cached(lambda: toolchain.compile_c(name, files, target, hosted=True), *key)
+
+    with ThreadPoolExecutor(4) as compilers:
+        objects = list(compilers.map(compiled, [*_SHARED_SOURCES, *_OWN_SOURCES[target.system], kernels]))
     name = plugin_name(prefix, target.triple)
-    return toolchain.link_shared([glue, *archives], target, name, _NEEDED[target.system], ["ggml_backend_init"])
+    return toolchain.link_shared([*objects, *archives], target, name, _NEEDED[target.system], ["ggml_backend_init"])

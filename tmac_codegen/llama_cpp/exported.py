@@ -10,14 +10,14 @@ from ..runtime.files import PathLike
 from ..runtime.manifest import WEIGHTS_NAME, library_names
 from ..targets import Target
 from . import building, installation
-from .stored_matrices import stored_matrices
+from .stored_tensors import stored_tensors
 
 
 @dataclass(frozen=True)
 class Plugin:
     target: Target
     prefix: str
-    libraries: list[Path]  # of a ggml to try it with, if any
+    llama_cpp: Path | None  # the libggml.so of one to try it with
 
     @staticmethod
     def plan(llama_cpp: PathLike | bool, target: Target, prefix: str) -> "Plugin":
@@ -25,7 +25,7 @@ class Plugin:
         building.require_system(target)
         if not isinstance(llama_cpp, bool) and target.system != "linux":
             raise TmacError(f"only a plug-in for linux can be tried with a llama.cpp: for {target.system}, name none")
-        return Plugin(target, prefix, [] if isinstance(llama_cpp, bool) else installation.ggml_libraries(llama_cpp))
+        return Plugin(target, prefix, None if isinstance(llama_cpp, bool) else installation.find_ggml(llama_cpp))
 
     @property
     def name(self) -> str:
@@ -34,7 +34,7 @@ class Plugin:
     def write(self, bundle: Path, packed: Model | None) -> None:
         """`bundle` has its libraries, and the weights of the `packed` model."""
         archive = (bundle / library_names(self.prefix, self.target.triple)[0]).read_bytes()
-        stored = stored_matrices(packed, bundle / WEIGHTS_NAME) if packed else []
+        stored = stored_tensors(packed, bundle / WEIGHTS_NAME) if packed else []
         (bundle / self.name).write_bytes(building.exported_plugin(archive, self.target, self.prefix, stored))
-        if self.libraries and self.target.arch == cpu.ARCH:
-            installation.require_to_join(bundle / self.name, self.libraries)
+        if self.llama_cpp and self.target.arch == cpu.ARCH:
+            installation.require_to_join(bundle / self.name, self.llama_cpp)

@@ -3,15 +3,14 @@
 Once the cache is warm, starting imports no TVM, and the plug-in starts no Python.
 """
 
+import contextlib
 import os
-import shutil
-import signal
-import struct
 import sys
-import tempfile
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+
+import platformdirs
 
 from ..planning import records, registry
 from ..planning.memory import check_memory
@@ -20,84 +19,66 @@ from ..runtime.errors import TmacError
 from ..runtime.files import PathLike, replacing
 from ..runtime.formats import GGUF_TYPES, Format
 from ..storage.cache import cached, code_digest, generator_digest
-from ..storage.home import digest, writable_cache
+from ..storage.home import cache_folder, digest
 from ..targets import Target, find_target
 from ..workloads import Workload
-from .fingerprint import fingerprint
 
-_INTERPRETER = (3).to_bytes(4, "little")  # PT_INTERP
-
-_MEMORY = "TMAC_RUN_MEMORY"  # carries the limit, through the program, to the process that builds its kernels
-
-
-class CannotStart(TmacError):
-    def __init__(self, program: str, error: OSError) -> None:
-        super().__init__(f"{program}: {error.strerror}")
-        self.status = 127 if isinstance(error, FileNotFoundError) else 126  # as a shell has them
+_MEMORY = "TMAC_RUN_MEMORY"
+# The builder gets these variables as they are now, and none of the program's. They travel under a prefix.
+_FOR_BUILDER = "TMAC_RUN_BUILDER_"
+_BUILDERS_OWN = "PYTHON", "TMAC_", "XDG_", "HOME", "PATH", "LD_LIBRARY_PATH", "TMP", "TERM", "LANG", "LC_", "NO_COLOR"
 
 
-def run(command: Sequence[str], bundle: PathLike | None = None, memory: float | None = None) -> NoReturn:
-    """Becomes the program, so that its streams, signals and exit status are its own."""
-    if cpu.SYSTEM != "linux":
-        raise TmacError(
-            "`tmac run` needs Linux: here, load the plug-in from `tmac export --ggml` with GGML_BACKEND_PATH"
-        )
-    check_memory(memory)
-    try:
-        variables = environment(bundle, memory)
-    except (TmacError, OSError) as error:  # such as a CPU that has no kernels
-        if bundle is not None:
-            raise
-        print(f"tmac: not used: {error}", file=sys.stderr)
-        _become(command, dict(os.environ))
-    if _is_static(command[0]):  # the programs that it starts may still load it
-        print(f"tmac: not used: {command[0]} is linked statically, so it can't load a plug-in", file=sys.stderr)
-    # The plug-in removes the marker when it meets a ggml. If it is still there at the end, the plug-in says so.
-    descriptor, marker = tempfile.mkstemp(prefix="tmac-run-")
-    os.close(descriptor)
-    try:
-        _become(command, variables | {"TMAC_RUN_PROCESS": str(os.getpid()), "TMAC_RUN_MARKER": marker})
-    finally:
-        Path(marker).unlink()
-
-
-def _become(command: Sequence[str], variables: dict[str, str]) -> NoReturn:
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and so by what it becomes
-        signal.signal(ignored, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], list(command), variables)
-    except OSError as error:
-        raise CannotStart(command[0], error) from None
+class Unavailable(TmacError):
+    """There can be no plug-in, through no mistake in the command."""
 
 
 def environment(bundle: PathLike | None = None, memory: float | None = None) -> dict[str, str]:
-    """This process's, with a plug-in preloaded: the bundle's, or else one that builds what each model needs."""
+    """This process's, with a plug-in preloaded."""
+    return os.environ | variables(bundle, memory)
+
+
+def variables(bundle: PathLike | None, memory: float | None) -> dict[str, str]:
+    """Those that preload a plug-in: the bundle's, or else one that builds what each model needs."""
     check_memory(memory)
-    variables = dict(os.environ)
     if bundle is not None and memory is not None:
         raise TmacError("a bundle's layouts are fixed: give --memory to `tmac export` instead")
-    if bundle is None:
-        plugin = _on_demand_plugin(find_target("host"), memory)
-        variables[_MEMORY] = str(memory or "")
-        variables |= {"TMAC_RUN_FOLDER": str(plugin.parent), "TMAC_RUN_PYTHON": sys.executable}
-        if home := variables.get("TMAC_HOME"):  # the program may change its folder before the kernels are built
-            variables["TMAC_HOME"] = str(Path(home).expanduser().absolute())
-    else:
-        plugin = _plugin_of(Path(bundle))
-    if ":" in str(plugin):
-        raise TmacError(f"{plugin} can't be preloaded, as its path has a colon: move the bundle, or TMAC_HOME")
+    plugin, found = None if bundle is None else _plugin_of(Path(bundle)), {}
+    try:
+        if not plugin:
+            plugin = _on_demand_plugin(find_target("host"), memory)
+            found = {"TMAC_RUN_FOLDER": str(plugin.parent), "TMAC_RUN_PYTHON": sys.executable} | _for_builder(memory)
+        # AddressSanitizer stops a program unless it is loaded first, lest another library take over malloc.
+        first = {"LD_PRELOAD": str(_preloadable(plugin)), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    except (TmacError, OSError) as error:  # such as a CPU that has no kernels
+        raise Unavailable(str(error)) from None
+    return found | {name: ":".join(filter(None, (value, os.environ.get(name)))) for name, value in first.items()}
 
-    def put_first(name: str, value: object) -> None:
-        variables[name] = ":".join(filter(None, (str(value), variables.get(name))))
 
-    if " " in str(plugin):  # which LD_PRELOAD takes for a separator
-        put_first("LD_LIBRARY_PATH", plugin.parent)
-    put_first("LD_PRELOAD", plugin.name if " " in str(plugin) else plugin)
-    return variables
+def _for_builder(memory: float | None) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name.startswith(_BUILDERS_OWN) and "_RUN_" not in name}
+    for name in own.keys() & {"TMAC_HOME", "PYTHONPATH"}:  # the program may change its folder before a build
+        paths = own[name].split(":") if name == "PYTHONPATH" else [own[name]]
+        own[name] = own[name] and ":".join(str(Path(path).expanduser().absolute()) for path in paths)
+    return {_FOR_BUILDER + name: value for name, value in (own | {_MEMORY: str(memory or "")}).items()}
+
+
+def _preloadable(plugin: Path) -> Path:
+    """LD_PRELOAD can't quote a space or a colon, so a folder with one is reached through a link."""
+    if not {" ", ":"} & set(str(plugin)):
+        return plugin
+    for place in (platformdirs.user_cache_dir("tmac"), os.environ.get("XDG_RUNTIME_DIR")):
+        if place and not {" ", ":"} & set(place):
+            link = Path(place, f"tmac-{digest(str(plugin.parent))}")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                link.symlink_to(plugin.parent)
+            return link / plugin.name
+    raise TmacError(f"{plugin} can't be preloaded, as its path has a space or a colon: move the bundle, or TMAC_HOME")
 
 
 def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int, int], object]) -> None:
-    """A checked library for this CPU, and then its fingerprint, which c/on_demand.h checks before loading it."""
+    """A checked library for this CPU, and then its CRC, which c/kernels_on_demand.c checks before loading it."""
     from ..devices.checking import verify
     from ..library.catalogue import Catalogue
     from ..library.linking import link
@@ -114,7 +95,7 @@ def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int,
     library = files[manifest.library_names("tmac", target.triple)[1]]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(library + fingerprint(library).to_bytes(8, "little"))
+        file.write(library + zlib.crc32(library).to_bytes(4, "little"))
 
 
 def _on_demand_plugin(target: Target, memory: float | None) -> Path:
@@ -124,10 +105,10 @@ def _on_demand_plugin(target: Target, memory: float | None) -> Path:
     schedules, their_files = registry.installed_code()
     key = target.name, cpu.name(), logs, schedules, code_digest(their_files)
     plugin = cached(lambda: _build_plugin(target), "on-demand plug-in", key)
-    folder = writable_cache().absolute() / f"run-{digest(generator_digest(), key, memory)}"
+    folder = cache_folder().absolute() / f"run-{digest(generator_digest(), key, memory)}"
     path = folder / "libggml-tmac.so"
     if not path.is_file() or path.read_bytes() != plugin:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(plugin)
     return path
@@ -152,17 +133,3 @@ def _plugin_of(bundle: Path) -> Path:
         raise TmacError(f"{bundle} has no plug-in that can be preloaded: export it again with --ggml")
     manifest.read_binary(bundle, content, name)  # for its checksum
     return bundle.absolute() / name
-
-
-def _is_static(program: str) -> bool:
-    """A 64-bit ELF program that names no loader. Importing pyelftools would add a sixth to every start."""
-    path = shutil.which(program)
-    if not path or not os.access(path, os.R_OK):
-        return False
-    with Path(path).open("rb") as file:
-        head = file.read(1 << 14)
-    if not head.startswith(b"\x7fELF\x02\x01") or len(head) < 64:
-        return False
-    first, size, count = struct.unpack_from("<32xQ14xHH", head)  # of the segments' headers, which begin with a type
-    kinds = [head[first + size * number :][:4] for number in range(count)]
-    return all(kinds) and _INTERPRETER not in kinds

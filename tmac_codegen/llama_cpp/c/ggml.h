@@ -1,7 +1,7 @@
 /* The ggml that the program has loaded. The plug-in is built without its headers and links to none of its libraries,
  * so one binary serves every version. These are the public types and calls that it relies on. */
 #pragma once
-#include "system.h"
+#include "messages.h"
 
 enum { TYPE_F32 = 0, TYPE_I32 = 26, MOST_TYPES = 256, SOURCES = 10, USED_FOR_WEIGHTS = 1 };
 
@@ -16,8 +16,8 @@ typedef struct tensor {
   size_t view_offs;
   void *data;
   char name[64];
-  void *extra;
-  char padding[8];
+  void *extra;             /* we leave it NULL, or ggml would keep a raw tensor off its tiled path */
+  struct weights *weights; /* ggml's padding, which starts as zeros. Set for a tensor in our buffer. */
 } tensor;
 
 typedef struct {
@@ -33,7 +33,6 @@ typedef struct {
   X(const char *, type_name, int)                                                            \
   X(const char *, op_name, int)                                                              \
   X(size_t, nbytes, const tensor *)                                                          \
-  X(size_t, row_size, int, int64_t)                                                          \
   X(int64_t, nrows, const tensor *)                                                          \
   X(bool, is_contiguous, const tensor *)                                                     \
   X(bool, is_quantized, int)                                                                 \
@@ -80,64 +79,35 @@ typedef struct {
   X(void *, threadpool_new, void *)                                                          \
   X(void, threadpool_free, void *)
 
-/* A std::vector of buffer types, as every C++ library lays one out. */
-typedef struct {
-  void **begin, **end, **capacity;
-} buffer_types;
-
-static struct {
+/* Set once, as the plug-in joins. */
+extern struct ggml {
 #define X(result, name, ...) result (*name)(__VA_ARGS__);
   GGML_CALLS(X)
 #undef X
-  void (*barrier)(void *);           /* or NULL: see unexported.h */
-  size_t (*backend_dev_count)(void); /* these two are NULL where the registry is built into the program */
+  void (*barrier)(void *);           /* NULL in a DLL from MSVC or clang-cl */
+  size_t (*backend_dev_count)(void); /* these two are NULL in a program that doesn't use ggml's registry */
   void *(*backend_dev_get)(size_t);
-  void *library, *cpu, *device;
+  void *library, *cpu, *device; /* the CPU backend's library, registration and device */
 } ggml;
 
-/* From the registration of the CPU backend. Returns the name of a function that this ggml lacks, or NULL. */
-static const char *link_to_ggml(void *cpu) {
-  ggml.cpu = cpu, ggml.library = library_at(cpu);
-#define X(result, name, ...) \
-  if (!(*(void **)&ggml.name = function_in(ggml.library, "ggml_" #name))) return "ggml_" #name;
-  GGML_CALLS(X)
-#undef X
-  *(void **)&ggml.barrier = function_in(ggml.library, "ggml_barrier");
-  *(void **)&ggml.backend_dev_count = function_anywhere("ggml_backend_dev_count");
-  *(void **)&ggml.backend_dev_get = function_anywhere("ggml_backend_dev_get");
-  ggml.device = ggml.backend_reg_dev_get(cpu, 0);
-  return NULL;
-}
+/* What ggml gives each thread that computes an operation. */
+typedef struct {
+  int thread, threads;
+  size_t scratch_size;
+  void *scratch, *threadpool;
+} worker;
 
-static size_t device_count(void) {
-  return ggml.backend_dev_count && ggml.backend_dev_get ? ggml.backend_dev_count() : 0;
-}
-static bool is_op(const tensor *op, const char *name) { return !strcmp(ggml.op_name(op->op), name); }
-static bool is_product(const tensor *op) { return is_op(op, "MUL_MAT") || is_op(op, "MUL_MAT_ID"); }
-static bool is_matrix(const tensor *t) { return t->ne[2] == 1 && t->ne[3] == 1; }
-static int64_t matrices_in(const tensor *t) { return t->ne[2] * t->ne[3]; }
-static const tensor *whole(const tensor *t) { return t->view_src ? t->view_src : t; }
-
-/* As GGUF spells it: Q4_K. */
 typedef struct {
   char text[16];
 } type_name;
 
-static type_name name_of(int type) {
-  type_name name = {{0}};
-  const char *lower = ggml.type_name(type);
-  for (size_t i = 0; i + 1 < sizeof name.text && lower[i]; i++)
-    name.text[i] = lower[i] >= 'a' && lower[i] <= 'z' ? (char)(lower[i] - 'a' + 'A') : lower[i];
-  return name;
-}
+const char *link_to_ggml(void *cpu); /* returns the name of a function that this ggml lacks, or NULL */
+type_name name_of(int type);         /* as GGUF spells it: Q4_K */
+bool compute(void *context, tensor *op, void *threadpool); /* runs one operation on the calling thread */
+void wait_for_all(tensor *op, const worker *me);           /* a barrier among the threads that compute `op` */
 
-/* Runs one operation on the calling thread. */
-static bool compute(void *context, tensor *op, void *threadpool) {
-  void *graph = ggml.new_graph_custom(context, 16, false), *backend = ggml.backend_dev_init(ggml.device, NULL);
-  ggml.build_forward_expand(graph, op);
-  ggml.backend_cpu_set_n_threads(backend, 1);
-  ggml.backend_cpu_set_threadpool(backend, threadpool);
-  const bool done = ggml.backend_graph_compute(backend, graph) == 0;
-  ggml.backend_free(backend);
-  return done;
-}
+static inline size_t device_count(void) { return ggml.backend_dev_count ? ggml.backend_dev_count() : 0; }
+static inline bool is_op(const tensor *op, const char *name) { return !strcmp(ggml.op_name(op->op), name); }
+static inline bool is_matrix(const tensor *t) { return t->ne[2] == 1 && t->ne[3] == 1; }
+static inline int64_t matrices_in(const tensor *t) { return t->ne[2] * t->ne[3]; }
+static inline const tensor *whole(const tensor *t) { return t->view_src ? t->view_src : t; }

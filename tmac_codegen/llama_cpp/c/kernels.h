@@ -1,6 +1,6 @@
-/* The calls of tmac.h, from wherever the kernels are. exported.h and on_demand.h each supply the functions below. */
+/* The calls of tmac.h. A bundle's plug-in has kernels_linked.c, and that of `tmac run` kernels_on_demand.c. */
 #pragma once
-#include "ggml.h"
+#include "load.h"
 #include "tmac.h"
 
 #define KERNEL_CALLS(X)                                                                                             \
@@ -8,17 +8,11 @@
   X(tmac_unpack_gguf) X(tmac_bind) X(tmac_group_workspace_size) X(tmac_group_start) X(tmac_group_steps)             \
   X(tmac_group_task) X(tmac_pool_create) X(tmac_pool_destroy)
 
-typedef struct {
+typedef struct kernels {
 #define X(name) __typeof__(name) *name;
   KERNEL_CALLS(X)
 #undef X
 } kernels;
 
-/* Whether there are, or can be, kernels for the tensor. It builds nothing. */
-static bool has_kernels(const tensor *w);
-
-/* The kernels for a tensor that `has_kernels`, or NULL if they failed to build. */
-static const kernels *kernels_for(const tensor *w);
-
-/* One matrix of the tensor, already packed in a mapped file, or NULL. `blocks` are its bytes in the model. */
-static const void *stored_matrix(const tensor *w, const char *blocks, size_t packed_size);
+bool has_kernels(const tensor *w); /* whether there are, or can be, kernels for the tensor. It builds nothing. */
+const kernels *kernels_for(const tensor *w, const load *model); /* or NULL if they failed to build */

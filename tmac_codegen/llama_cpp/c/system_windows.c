@@ -1,37 +1,26 @@
-/* Windows 10 and later. system.h says what each function is for. */
-#pragma once
+/* Windows 10 and later. */
 #define WIN32_LEAN_AND_MEAN
-#include <stdlib.h>
-#include <string.h>
 #include <windows.h>
 
 #include <psapi.h>
 
-#define EXPORTED /* the linker is given their names */
+#include "system.h"
 
-enum { MAPPING_UNIT = 1 << 16, LONGEST_PATH = 4096, MOST_LIBRARIES = 2048, AS_STANDARD_C = 2 };
-
-/* The C runtime's DLL has only this, and its headers make the printf family from it. */
-int __stdio_common_vsprintf(uint64_t options, char *text, size_t size, const char *format, void *locale, va_list values);
-#define vsnprintf(text, size, format, values) __stdio_common_vsprintf(AS_STANDARD_C, text, size, format, NULL, values)
+enum { PAGE = 4096, MAPPING_UNIT = 1 << 16, LONGEST_PATH = 4096, MOST_LIBRARIES = 2048, MOST_ITEMS = 16 };
 
 /* A program with windows has no standard error. */
-static void write_line(const char *line) {
+void write_line(const char *line) {
   DWORD written;
   if (!WriteFile(GetStdHandle(STD_ERROR_HANDLE), line, (DWORD)strlen(line), &written, NULL)) OutputDebugStringA(line);
 }
 
-static int cores(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
-static uintptr_t this_thread(void) { return GetCurrentThreadId(); }
-static void give_way(void) { SwitchToThread(); }
-
-static SRWLOCK mutex = SRWLOCK_INIT;
-static bool take_mutex(bool wait) { return wait ? AcquireSRWLockExclusive(&mutex), true : TryAcquireSRWLockExclusive(&mutex); }
-static void release_mutex(void) { ReleaseSRWLockExclusive(&mutex); }
+int cores(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+uintptr_t this_thread(void) { return GetCurrentThreadId(); }
+void give_way(void) { SwitchToThread(); }
 
 /* ---- Libraries ---- */
 
-static void *library_at(const void *address) {
+void *library_at(const void *address) {
   HMODULE found;
   return GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN, address, &found) ? found : NULL;
 }
@@ -42,7 +31,7 @@ static const IMAGE_NT_HEADERS *headers_of(const char *library) {
 
 static void *own_function(HMODULE library, const char *name) { return library ? (void *)GetProcAddress(library, name) : NULL; }
 
-static void *function_in(void *library, const char *name) {
+void *function_in(void *library, const char *name) {
   void *found = own_function(library, name);
   if (found || !library) return found;
   const DWORD list = headers_of(library)->OptionalHeader.DataDirectory[IMAGE_DIRECTORY_ENTRY_IMPORT].VirtualAddress;
@@ -51,7 +40,7 @@ static void *function_in(void *library, const char *name) {
   return found;
 }
 
-static void *function_anywhere(const char *name) {
+void *function_anywhere(const char *name) {
   HMODULE all[MOST_LIBRARIES];
   DWORD size = 0;
   K32EnumProcessModules(GetCurrentProcess(), all, sizeof all, &size);
@@ -61,44 +50,58 @@ static void *function_anywhere(const char *name) {
 }
 
 /* Each C runtime may have a heap of its own. One that is linked in statically has the process's, as ours does. */
-static void *allocate_for(void *library, size_t size) {
+void *allocate_for(void *library, size_t size) {
   void *(*its_own)(size_t) = (void *(*)(size_t))function_in(library, "malloc");
   return its_own ? its_own(size) : malloc(size);
 }
 
-/* The sections that hold a library's variables, in turn. After the last, there is no start. */
-static span variables_of(void *library, int which) {
-  const IMAGE_NT_HEADERS *headers = headers_of(library);
-  const IMAGE_SECTION_HEADER *each = IMAGE_FIRST_SECTION(headers);
-  for (int left = headers->FileHeader.NumberOfSections; left--; each++)
-    if (each->Characteristics & IMAGE_SCN_MEM_WRITE && !which--)
-      return (span){(char *)library + each->VirtualAddress, each->Misc.VirtualSize};
-  return (span){0};
+/* Any three words may be taken for a vector's begin, end and capacity, so the first is followed with care. */
+static bool is_vector_of(const uintptr_t *words, void *const *items, size_t size) {
+  void *found[MOST_ITEMS];
+  return size <= sizeof found && words[1] - words[0] == size && words[2] - words[1] <= sizeof found &&
+         ReadProcessMemory(GetCurrentProcess(), (void *)words[0], found, size, NULL) && !memcmp(found, items, size);
 }
 
-/* From an address that may be no address at all. */
-static bool try_to_read(void *into, const void *from, size_t size) {
-  return ReadProcessMemory(GetCurrentProcess(), from, into, size, NULL);
+void *find_vector(void *library, void *const *items, size_t count) {
+  const IMAGE_NT_HEADERS *headers = headers_of(library);
+  const IMAGE_SECTION_HEADER *section = IMAGE_FIRST_SECTION(headers);
+  void *found = NULL;
+  for (int left = headers->FileHeader.NumberOfSections; left--; section++) {
+    if (!(section->Characteristics & IMAGE_SCN_MEM_WRITE)) continue;
+    uintptr_t *words = (uintptr_t *)((char *)library + section->VirtualAddress);
+    for (size_t i = 0; i + 3 <= section->Misc.VirtualSize / sizeof *words; i++) {
+      if (!is_vector_of(words + i, items, count * sizeof *items)) continue;
+      if (found) return NULL;
+      found = words + i;
+    }
+  }
+  return found;
 }
 
 /* ---- Memory ---- */
 
-static span reserve(size_t size) {
+span reserve(size_t size) {
   size = round_up(size, HUGE_PAGE) + HUGE_PAGE;
   return (span){VirtualAlloc(NULL, size, MEM_RESERVE, PAGE_READWRITE), size};
 }
 
-static bool commit(void *data, size_t size) { return VirtualAlloc(data, size, MEM_COMMIT, PAGE_READWRITE); }
+bool commit(void *data, size_t size) { return VirtualAlloc(data, size, MEM_COMMIT, PAGE_READWRITE); }
 
-static void unmap(span memory) {
+void unmap(span memory) {
   if (memory.start && !VirtualFree(memory.start, 0, MEM_RELEASE)) UnmapViewOfFile(memory.start);
 }
 
-static int lock_in_memory(const void *data, size_t size) { return VirtualLock((void *)data, size) ? 0 : (int)GetLastError(); }
-static int64_t locked_bytes(void) { return 0; }
-static int64_t free_addresses(void) { return INT64_MAX; }
+int lock_in_memory(const void *data, size_t size) { return VirtualLock((void *)data, size) ? 0 : (int)GetLastError(); }
+int64_t free_addresses(void) { return INT64_MAX; }
 
-static int64_t free_memory(void) {
+/* llama.cpp locks a file from its start, and only a page that is locked can be unlocked. */
+int64_t locked_bytes(span file) {
+  if (!file.start || !VirtualUnlock(file.start, 1)) return 0;
+  VirtualLock(file.start, 1);
+  return (int64_t)file.size;
+}
+
+int64_t free_memory(void) {
   MEMORYSTATUSEX status = {.dwLength = sizeof status};
   return GlobalMemoryStatusEx(&status) ? least((int64_t)status.ullAvailPhys, (int64_t)status.ullAvailPageFile) : 0;
 }
@@ -115,10 +118,11 @@ static char *map_part(const wchar_t *path, uint64_t offset, size_t size, size_t 
   char *start = mapping ? MapViewOfFile(mapping, FILE_MAP_READ, (DWORD)(offset >> 32), (DWORD)offset, size) : NULL;
   if (mapping) CloseHandle(mapping);
   CloseHandle(file);
-  return *whole = (size_t)length.QuadPart, start;
+  *whole = (size_t)length.QuadPart;
+  return start;
 }
 
-static span map_file_beside(const void *address, const char *name) {
+span map_file_beside(const void *address, const char *name) {
   wchar_t path[LONGEST_PATH];
   size_t length = GetModuleFileNameW(library_at(address), path, LONGEST_PATH);
   if (length + strlen(name) >= LONGEST_PATH) return (span){0};
@@ -129,14 +133,14 @@ static span map_file_beside(const void *address, const char *name) {
   return file;
 }
 
-static span mapping_around(const void *data) {
+span mapping_around(const void *data) {
   MEMORY_BASIC_INFORMATION info;
   if (!VirtualQuery(data, &info, sizeof info) || info.Type != MEM_MAPPED || info.Protect != PAGE_READONLY) return (span){0};
   return (span){info.AllocationBase, (size_t)((char *)info.BaseAddress + info.RegionSize - (char *)info.AllocationBase)};
 }
 
 /* The system gives a view's file but not its offset, so the view must be as long as the file, as llama.cpp's is. */
-static char *map_again(const void *data, size_t size, span *mapping) {
+char *map_again(const void *data, size_t size, span *mapping) {
   static const wchar_t ROOT[] = L"\\\\?\\GLOBALROOT"; /* before the kernel's own name for a file */
   wchar_t path[COUNT(ROOT) + LONGEST_PATH];
   memcpy(path, ROOT, sizeof ROOT);
@@ -145,14 +149,20 @@ static char *map_again(const void *data, size_t size, span *mapping) {
   const size_t offset = (size_t)((const char *)data - view.start), before = offset % MAPPING_UNIT;
   size_t whole = 0;
   const span again = {map_part(path, offset - before, before + size, &whole), before + size};
-  if (!again.start || whole > view.size) return unmap(again), NULL;
-  return *mapping = again, again.start + before;
+  if (!again.start || whole > view.size) {
+    unmap(again);
+    return NULL;
+  }
+  *mapping = again;
+  return again.start + before;
 }
 
-static void fetch_mapped(const void *data, size_t size) {
+void fetch_mapped(const void *data, size_t size) {
   PrefetchVirtualMemory(GetCurrentProcess(), 1, &(WIN32_MEMORY_RANGE_ENTRY){(void *)data, size}, 0);
 }
 
 /* Unlocking pages that aren't locked takes them out of the working set. */
-static void release_mapped(const void *data, size_t size) { VirtualUnlock((void *)data, size); }
-static void fence_off(const void *data, size_t size) { (void)data, (void)size; }
+void release_mapped(const void *data, size_t size, bool) {
+  const uintptr_t start = round_up((uintptr_t)data, PAGE), end = ((uintptr_t)data + size) / PAGE * PAGE;
+  if (start < end) VirtualUnlock((void *)start, end - start);
+}

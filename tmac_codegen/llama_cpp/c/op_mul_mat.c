@@ -1,7 +1,5 @@
 /* MUL_MAT and MUL_MAT_ID as one group of products, on ggml's own threads and in its scratch memory. */
-#pragma once
-#include "slots.h"
-#include "weights.h"
+#include "operations.h"
 
 /* One matrix against evenly spaced tokens, as nearly every product is. */
 static bool is_plain(const tensor *op) {
@@ -11,10 +9,10 @@ static bool is_plain(const tensor *op) {
 }
 
 /* A view must be whole rows, and each of its matrices whole tiles of one of the weights'. */
-static bool can_multiply(const weights *w, const tensor *op) {
-  const tensor *view = op->src[0], *x = op->src[1], *all = w->tensor;
-  if (!is_product(op) || op->src[is_op(op, "MUL_MAT") ? 2 : 3] || op->type != TYPE_F32 || !ggml.is_contiguous(op))
-    return false;
+static bool takes(const tensor *op) {
+  const weights *w = packed_weights(op->src[0]);
+  const tensor *view = op->src[0], *x = op->src[1], *all = whole(view);
+  if (!w || op->src[is_op(op, "MUL_MAT") ? 2 : 3] || op->type != TYPE_F32 || !ggml.is_contiguous(op)) return false;
   if (x->type != TYPE_F32 || x->nb[0] != sizeof(float) || (x->nb[1] | x->nb[2] | x->nb[3]) % sizeof(float))
     return false;
   if (!view->view_src) return true;
@@ -37,20 +35,23 @@ typedef struct {
 
 static int64_t most_products(const tensor *op) { return least(matrices_in(op->src[0]), ggml.nrows(op)); }
 
-static void *take(uintptr_t *room, int64_t count, size_t size) {
-  const uintptr_t start = *room;
-  *room += round_up((size_t)count * size, ALIGNMENT);
+static void *take(uintptr_t *scratch, int64_t count, size_t size) {
+  const uintptr_t start = *scratch;
+  *scratch += round_up((size_t)count * size, ALIGNMENT);
   return (void *)start;
 }
 
-static lists lists_in(uintptr_t room, const tensor *op) {
+static lists lists_in(uintptr_t scratch, const tensor *op) {
   const int64_t products = most_products(op), rows = is_plain(op) ? 0 : ggml.nrows(op);
   lists l;
-  l.layers = take(&room, products, sizeof(tmac_layer)), l.products = take(&room, products, sizeof(tmac_product));
-  l.ends = take(&room, matrices_in(op->src[0]), sizeof(int64_t));
-  l.matrix = take(&room, rows, sizeof(int64_t)), l.token = take(&room, rows, sizeof(int64_t));
-  l.x_rows = take(&room, rows, sizeof(int64_t)), l.y_rows = take(&room, rows, sizeof(int64_t));
-  l.workspace = (char *)room;
+  l.layers = take(&scratch, products, sizeof(tmac_layer));
+  l.products = take(&scratch, products, sizeof(tmac_product));
+  l.ends = take(&scratch, matrices_in(op->src[0]), sizeof(int64_t));
+  l.matrix = take(&scratch, rows, sizeof(int64_t));
+  l.token = take(&scratch, rows, sizeof(int64_t));
+  l.x_rows = take(&scratch, rows, sizeof(int64_t));
+  l.y_rows = take(&scratch, rows, sizeof(int64_t));
+  l.workspace = (char *)scratch;
   return l;
 }
 
@@ -65,7 +66,8 @@ static size_t workspace_size(const weights *w, const tmac_layer *layer, const te
 }
 
 /* It is also enough if fewer threads start than were planned. */
-static size_t multiplying_room(const weights *w, const tensor *op, int threads) {
+static size_t scratch_size(const tensor *op, int threads) {
+  const weights *w = packed_weights(op->src[0]);
   const tmac_layer layer = layer_for(w, threads);
   return (uintptr_t)lists_in(0, op).workspace + workspace_size(w, &layer, op);
 }
@@ -98,12 +100,14 @@ static void route_rows(const weights *w, tensor *op, const lists *l) {
 static void sort_rows(const tensor *op, const lists *l) {
   for (int64_t matrix = 0, start = 0; matrix < matrices_in(op->src[0]); matrix++) {
     const int64_t count = l->ends[matrix];
-    l->ends[matrix] = start, start += count;
+    l->ends[matrix] = start;
+    start += count;
   }
   for (int64_t row = 0, rows = ggml.nrows(op); row < rows; row++) {
     if (l->matrix[row] < 0) continue;
     const int64_t place = l->ends[l->matrix[row]]++;
-    l->x_rows[place] = l->token[row], l->y_rows[place] = row;
+    l->x_rows[place] = l->token[row];
+    l->y_rows[place] = row;
   }
 }
 
@@ -111,21 +115,23 @@ static void sort_rows(const tensor *op, const lists *l) {
 static tmac_product product_with(const weights *w, const tensor *op, int64_t matrix, tmac_layer *layer) {
   const tensor *stack = op->src[0], *all = w->tensor;
   const size_t at = stack->view_offs + matrix % stack->ne[2] * stack->nb[2] + matrix / stack->ne[2] * stack->nb[3];
-  check(w, w->calls->tmac_bind(layer, w->matrices[at / all->nb[2]], w->packed_size, NULL, NULL));
-  return (tmac_product){layer, .y = op->data, .y_stride = op->ne[0],
+  check(w, w->calls->tmac_bind(layer, packed_matrix(w, (int64_t)(at / all->nb[2])), w->packed_size, NULL, NULL));
+  return (tmac_product){.layer = layer, .y = op->data, .y_stride = op->ne[0],
                         .first_output = (int64_t)(at % all->nb[2] / all->nb[1]), .outputs = op->ne[0]};
 }
 
 /* Experts, stacks and views. Returns the number of products. */
 static int64_t list_products(const weights *w, const tmac_layer *layer, tensor *op, const lists *l) {
-  route_rows(w, op, l), sort_rows(op, l);
+  route_rows(w, op, l);
+  sort_rows(op, l);
   int64_t count = 0;
   for (int64_t matrix = 0, first = 0; matrix < matrices_in(op->src[0]); first = l->ends[matrix++]) {
     const int64_t batch = l->ends[matrix] - first, *y_rows = l->y_rows + first;
     if (!batch) continue;
     l->layers[count] = *layer;
     tmac_product p = product_with(w, op, matrix, l->layers + count);
-    p.batch = batch, p.x_rows = l->x_rows + first;
+    p.batch = batch;
+    p.x_rows = l->x_rows + first;
     if (y_rows[batch - 1] - y_rows[0] == batch - 1) /* kernels write neighbouring rows in place */
       p.y += y_rows[0] * p.y_stride;
     else
@@ -142,8 +148,10 @@ static void start_group(const weights *w, int threads, tensor *op, const lists *
   const tmac_layer layer = layer_for(w, threads);
   int64_t count = 1, x_stride = 1;
   if (is_plain(op)) {
-    *l->layers = layer, *l->products = product_with(w, op, 0, l->layers);
-    l->products->batch = ggml.nrows(op), x_stride = (int64_t)(x->nb[1] / sizeof(float));
+    *l->layers = layer;
+    *l->products = product_with(w, op, 0, l->layers);
+    l->products->batch = ggml.nrows(op);
+    x_stride = (int64_t)(x->nb[1] / sizeof(float));
   } else {
     count = list_products(w, &layer, op, l);
   }
@@ -151,13 +159,16 @@ static void start_group(const weights *w, int threads, tensor *op, const lists *
 }
 
 /* One thread lists the products, and all take tasks. ggml's own barrier follows the last step. */
-static void multiply(const weights *w, const worker *me, tensor *op, char *room) {
+static void multiply(tensor *op, const worker *me, char *scratch) {
+  const weights *w = packed_weights(op->src[0]);
   if (!op->ne[0] || !ggml.nrows(op)) return;
-  const lists l = lists_in((uintptr_t)room, op);
+  const lists l = lists_in((uintptr_t)scratch, op);
   if (me->thread == 0) start_group(w, me->threads, op, &l);
-  wait_for_all(op, me->threads, me->threadpool);
+  wait_for_all(op, me);
   for (int64_t step = 0, steps = w->calls->tmac_group_steps(l.workspace); step < steps; step++) {
-    if (step) wait_for_all(op, me->threads, me->threadpool);
+    if (step) wait_for_all(op, me);
     while (w->calls->tmac_group_task(l.workspace, step, me->thread)) continue;
   }
 }
+
+const operation mul_mat = {.takes = takes, .scratch_size = scratch_size, .compute = multiply};

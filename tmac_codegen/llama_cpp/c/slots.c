@@ -2,29 +2,11 @@
  *
  * Each is a table of functions. Fill one with numbered stubs, make the public call, and see which stub runs and with
  * what. A stub follows no pointer, so this needs no child process to crash in. */
-#pragma once
-#include "unexported.h"
+#include "host.h"
 
-enum { SLOTS = 24, ODD_SIZE = 123456 };
+enum { ODD_SIZE = 123456 };
 
-/* What ggml gives each thread that computes an operation. */
-typedef struct {
-  int thread, threads;
-  size_t room_size;
-  void *room, *threadpool;
-} worker;
-
-/* A C++ object with virtual functions and no fields. */
-typedef struct {
-  void **functions;
-} object;
-
-static struct {
-  int type_name, allocate, alignment, allocated_size, device;        /* in a buffer type */
-  int base, init_tensor, set, get, fill, clear, free, type, context; /* in a buffer */
-  int supports_op, get_traits;                                       /* in an extra_buffer_type */
-  int work_size, compute;                                            /* in a tensor_traits */
-} slot;
+struct slots slot;
 
 static struct {
   int count, slots[4];
@@ -52,12 +34,14 @@ static void *stubs[SLOTS] = {NUMBERS(X)};
 
 static bool was_heard(int *place, const uintptr_t *arguments, size_t size) {
   *place = heard.slots[0];
-  return heard.count == 1 && !memcmp(heard.arguments, arguments, size);
+  const bool once = heard.count == 1;
+  heard.count = 0;
+  return once && !memcmp(heard.arguments, arguments, size);
 }
 
 /* Whether `call` ran exactly one stub, with these first arguments. Its number goes to `place`. */
 #define LEARN(place, call, ...) \
-  (heard.count = 0, (void)(call), was_heard(&(place), (uintptr_t[]){__VA_ARGS__}, sizeof((uintptr_t[]){__VA_ARGS__})))
+  ((void)(call), was_heard(&(place), (uintptr_t[]){__VA_ARGS__}, sizeof((uintptr_t[]){__VA_ARGS__})))
 #define AT(pointer) ((uintptr_t)(pointer))
 
 static int index_in(void *const *table, const void *value) {
@@ -83,6 +67,7 @@ static _Alignas(256) char scratch[1024];
 static bool learn_buffer_type(const tensor *any) {
   void *type[SLOTS] = {0};
   slot.device = index_in(stubs, ggml.backend_buft_get_device(stubs));
+  slot.extra = slot.device + 1;
   if (slot.device < 1 || slot.device + 2 >= SLOTS) return false;
   memcpy(type, stubs, (size_t)slot.device * sizeof *stubs);
   heard.result = AT(scratch);
@@ -95,7 +80,8 @@ static bool learn_buffer_type(const tensor *any) {
 /* Functions, then the type, then a context. ggml makes the buffer, so that it has the right size. */
 static bool learn_buffer(tensor t) {
   void **buffer = t.buffer = ggml.backend_cpu_buffer_from_ptr(scratch, sizeof scratch);
-  slot.type = index_in(buffer, ggml.backend_buffer_get_type(buffer)), slot.context = slot.type + 1;
+  slot.type = index_in(buffer, ggml.backend_buffer_get_type(buffer));
+  slot.context = slot.type + 1;
   if (slot.type < 0 || buffer[slot.context] != scratch) return false;
   memcpy(buffer, stubs, (size_t)slot.type * sizeof *stubs);
   heard.result = AT(scratch);
@@ -114,37 +100,37 @@ static worker probe_worker;
 
 static object *give_probe_traits(void) { return &probe_traits; }
 
-static bool ask_for_odd_size(object *self, int threads, const tensor *op, size_t *size) {
-  (void)self, (void)threads, (void)op;
-  return *size = ODD_SIZE, true;
+static bool ask_for_odd_size(object *, int, const tensor *, size_t *size) {
+  *size = ODD_SIZE;
+  return true;
 }
 
-static bool keep_worker(object *self, const worker *given) {
-  (void)self;
-  return probe_worker = *given, true;
+static bool keep_worker(object *, const worker *given) {
+  probe_worker = *given;
+  return true;
 }
 
 /* `type` is on the CPU backend's list, with probe_extra as its context. */
 static bool learn_extra(void *type, void *context, tensor *op) {
-  memcpy(probe_functions[0], stubs, sizeof stubs), memcpy(probe_functions[1], stubs, sizeof stubs);
+  for (int i = 0; i < SLOTS; i++) probe_functions[0][i] = probe_functions[1][i] = stubs[i];
   heard.result = 0;
 
   /* The traits are fetched once to plan the operation, and once to compute it. This comes first, as only here does
    * ggml check for a context before it uses one. */
-  heard.count = 0;
   if (!compute(context, op, NULL) || heard.count != 2 || heard.slots[0] != heard.slots[1] ||
       heard.arguments[1] != AT(op))
     return false;
   probe_extra.functions[slot.get_traits = heard.slots[0]] = (void *)give_probe_traits;
 
-  void *buffer = op->src[0]->buffer = ggml.backend_buft_alloc_buffer(type, 0);
+  heard.count = 0;
+  op->src[0]->buffer = ggml.backend_buft_alloc_buffer(type, 0);
   const bool asked =
       LEARN(slot.supports_op, ggml.backend_dev_supports_op(ggml.device, op), AT(&probe_extra), AT(ggml.device), AT(op));
-  ggml.backend_buffer_free(buffer), op->src[0]->buffer = NULL;
+  ggml.backend_buffer_free(op->src[0]->buffer);
+  op->src[0]->buffer = NULL;
   if (!asked) return false;
 
   /* The traits are asked for the size of their scratch memory, and then to compute. */
-  heard.count = 0;
   if (!compute(context, op, NULL) || heard.count != 2 || heard.slots[0] == heard.slots[1] ||
       heard.arguments[2] != AT(op))
     return false;
@@ -157,42 +143,42 @@ static bool learn_extra(void *type, void *context, tensor *op) {
   const bool computed = compute(context, op, threadpool);
   ggml.threadpool_free(threadpool);
   return computed && probe_worker.thread == 0 && probe_worker.threads == 1 && probe_worker.threadpool == threadpool &&
-         probe_worker.room_size >= ODD_SIZE && probe_worker.room_size < 2 * ODD_SIZE;
+         probe_worker.scratch_size >= ODD_SIZE && probe_worker.scratch_size < 2 * ODD_SIZE;
 }
 
-/* ---- The CPU backend's list of extra buffer types ---- */
-
-/* The vector frees its array at exit, so the new one comes from the heap too. */
-static void put_first(buffer_types *list, void *type) {
-  const size_t count = (size_t)(list->end - list->begin);
-  void **longer = needed(allocate_for(ggml.library, (count + 1) * sizeof *longer));
-  longer[0] = type;
-  if (count) memcpy(longer + 1, list->begin, count * sizeof *longer);
-  *list = (buffer_types){longer, longer + count + 1, longer + count + 1};
+static const char *first_unknown_layout(void *context) {
+  if (!is_tensor_as_declared(context)) return "tensors";
+  tensor *ones = ggml.new_tensor_2d(context, TYPE_F32, 8, 1);
+  for (int i = 0; i < 8; i++) ((float *)ones->data)[i] = 1;
+  if (!learn_buffer_type(ones)) return "buffer types";
+  if (!learn_buffer(*ones)) return "buffers";
+  void *type[SLOTS] = {0};
+  type[slot.device] = ggml.device;
+  type[slot.extra] = &probe_extra;
+  add_buffer_type(type);
+  const bool learnt = learn_extra(type, context, ggml.mul_mat(context, ones, ones));
+  remove_buffer_type();
+  return learnt ? NULL : "extra buffer types";
 }
 
-static void remove_first(buffer_types *list) {
-  memmove(list->begin, list->begin + 1, (size_t)(--list->end - list->begin) * sizeof *list->begin);
-}
-
-static void place_on_cpu(void **type, object *extra) {
-  type[slot.device] = ggml.device, type[slot.device + 1] = extra;
-}
-
-/* Returns the name of a layout that could not be learnt, or NULL. */
-static const char *learn_slots(void) {
-  void *context = ggml.init((context_settings){1 << 18, NULL, false}), *type[SLOTS] = {0};
-  const char *doubt = is_tensor_as_declared(context) ? NULL : "tensors";
-  if (!doubt) {
-    tensor *ones = ggml.new_tensor_2d(context, TYPE_F32, 8, 1), *op = ggml.mul_mat(context, ones, ones);
-    for (int i = 0; i < 8; i++) ((float *)ones->data)[i] = 1;
-    doubt = !learn_buffer_type(ones) ? "buffer types" : !learn_buffer(*ones) ? "buffers" : NULL;
-    if (!doubt) {
-      place_on_cpu(type, &probe_extra), put_first(own_list, type);
-      doubt = learn_extra(type, context, op) ? NULL : "extra buffer types";
-      remove_first(own_list);
-    }
-  }
+const char *learn_slots(void) {
+  void *context = ggml.init((context_settings){.size = 1 << 18});
+  const char *unknown = first_unknown_layout(context);
   ggml.free(context);
-  return doubt;
+  return unknown;
+}
+
+static const char *backend_name(void) { return NAME; }
+
+/* A registration is a version, and then functions. */
+void *backend_with_no_devices(void) {
+  static void *table[SLOTS];
+  void *probe[SLOTS];
+  int name;
+  memcpy(probe, stubs, sizeof probe);
+  memcpy(probe, ggml.cpu, sizeof(int));
+  heard.count = 0;
+  if (!LEARN(name, ggml.backend_reg_name(probe), AT(probe))) return NULL;
+  for (int i = 1; i < SLOTS; i++) table[i] = i == name ? (void *)backend_name : (void *)decline;
+  return memcpy(table, ggml.cpu, sizeof(int));
 }

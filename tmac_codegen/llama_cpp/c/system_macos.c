@@ -1,15 +1,14 @@
-/* macOS. system.h says what each function is for. */
-#pragma once
-#include "system_posix.h"
-
 #include <libproc.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <sys/mman.h>
 
-static void write_line(const char *line) { (void)!write(STDERR_FILENO, line, strlen(line)); }
-static int cores(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+#include "system_posix.h"
 
-static void *function_anywhere(const char *name) {
+void write_line(const char *line) { (void)!write(STDERR_FILENO, line, strlen(line)); }
+int cores(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+
+void *function_anywhere(const char *name) {
   void *found = NULL;
   for (uint32_t i = 0; !found && i < _dyld_image_count(); i++) {
     const char *path = _dyld_get_image_name(i);
@@ -28,13 +27,13 @@ static span file_region(const void *data, struct proc_regionwithpathinfo *info) 
   return is_file && holds(region, data, 1) ? region : (span){0};
 }
 
-static span mapping_around(const void *data) {
+span mapping_around(const void *data) {
   struct proc_regionwithpathinfo info;
   return file_region(data, &info);
 }
 
-static char *map_again(const void *data, size_t size, span *mapping) {
-  const span first = pages(data, size);
+char *map_again(const void *data, size_t size, span *mapping) {
+  const span first = pages_over(data, size);
   vm_address_t start = 0;
   vm_prot_t now, at_most;
   if (vm_remap(mach_task_self(), &start, first.size, 0, VM_FLAGS_ANYWHERE, mach_task_self(), (vm_address_t)first.start,
@@ -44,20 +43,23 @@ static char *map_again(const void *data, size_t size, span *mapping) {
   return mapping->start + ((const char *)data - first.start);
 }
 
-static void fetch_mapped(const void *data, size_t size) {
-  const span all = pages(data, size);
+void fetch_mapped(const void *data, size_t size) {
+  const span all = pages_over(data, size);
   madvise(all.start, all.size, MADV_WILLNEED);
 }
 
-static void fence_off(const void *data, size_t size) { (void)data, (void)size; }
-
 /* ---- How much memory there is ---- */
 
-static int64_t locked_bytes(void) { return 0; }
-static int64_t free_addresses(void) { return INT64_MAX; }
+/* A region is wired as a whole, or not at all. */
+int64_t locked_bytes(span file) {
+  struct proc_regionwithpathinfo info;
+  return file_region(file.start, &info).start && info.prp_prinfo.pri_user_wired_count ? (int64_t)file.size : 0;
+}
+
+int64_t free_addresses(void) { return INT64_MAX; }
 
 /* Files' pages make way. Those that were read ahead are counted among both them and the free ones. */
-static int64_t free_memory(void) {
+int64_t free_memory(void) {
   vm_statistics64_data_t counts;
   mach_msg_type_number_t size = HOST_VM_INFO64_COUNT;
   if (host_statistics64(mach_host_self(), HOST_VM_INFO64, (host_info64_t)&counts, &size)) return 0;

@@ -1,30 +1,27 @@
-/* Linux and Android. system.h says what each function is for.
- *
- * Both are compiled with glibc's headers, so this keeps to calls whose types and constants Android's libc shares.
- * That rules out sysconf, and any mutex but the plain one. */
-#pragma once
-#ifdef __ANDROID__
-#define __errno_location __errno
-#endif
-
-#include "system_posix.h"
-
+/* Linux and Android. Both are compiled with glibc's headers, so this keeps to calls whose types and constants Android's
+ * libc shares. That rules out sysconf. */
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <link.h>
+#include <stdio.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
 
+#include "system_posix.h"
+
 #ifdef __ANDROID__
 /* glibc's headers give these two other names. */
-int plain_sscanf(const char *text, const char *format, ...) __asm__("sscanf");
-int plain_fscanf(FILE *file, const char *format, ...) __asm__("fscanf");
+EXPORTED int plain_sscanf(const char *text, const char *format, ...) __asm__("sscanf");
+EXPORTED int plain_fscanf(FILE *file, const char *format, ...) __asm__("fscanf");
 #define sscanf plain_sscanf
 #define fscanf plain_fscanf
 
 enum { ANDROID_LOG_INFO = 4 };
-int __android_log_write(int priority, const char *tag, const char *text);
+EXPORTED int __android_log_write(int priority, const char *tag, const char *text);
 
 /* An app's standard error leads nowhere. */
-static void write_line(const char *line) {
+void write_line(const char *line) {
   __android_log_write(ANDROID_LOG_INFO, NAME, line);
   (void)!write(STDERR_FILENO, line, strlen(line));
 }
@@ -34,28 +31,26 @@ static bool may_open(const char *path) {
   return path && strncmp(path, "/system/", 8) && strncmp(path, "/apex/", 6) && strncmp(path, "/vendor/", 8);
 }
 #else
-#define CAN_BE_PRELOADED
-static int voice(void); /* the descriptor for messages, from watching.h */
-static void write_line(const char *line) { (void)!write(voice(), line, strlen(line)); }
+void write_line(const char *line) { (void)!write(STDERR_FILENO, line, strlen(line)); }
 static bool may_open(const char *path) { return path; }
 #endif
 
 enum { POPULATE_READ = 22 /* madvise's, since Linux 5.14 */ };
 
-static int cores(void) { return get_nprocs(); }
+int cores(void) { return get_nprocs(); }
 
 /* ---- Libraries ---- */
 
-static int note_path(struct dl_phdr_info *library, size_t size, void *paths) {
-  (void)size;
+static int note_path(struct dl_phdr_info *library, size_t, void *paths) {
   if (may_open(library->dlpi_name)) fprintf(paths, "%s%c", library->dlpi_name, 0);
   return 0;
 }
 
-static void *function_anywhere(const char *name) {
+void *function_anywhere(const char *name) {
   char *paths;
   size_t size;
-  FILE *list = needed(open_memstream(&paths, &size));
+  FILE *list = open_memstream(&paths, &size);
+  if (!list) return NULL;
   dl_iterate_phdr(note_path, list);
   fclose(list);
   void *found = NULL;
@@ -68,7 +63,7 @@ static void *function_anywhere(const char *name) {
 /* ---- Mapped files ---- */
 
 /* Locking may have cut it into several. */
-static span mapping_around(const void *data) {
+span mapping_around(const void *data) {
   FILE *maps = fopen("/proc/self/maps", "re");
   if (!maps) return (span){0};
   span run = {0};
@@ -81,31 +76,24 @@ static span mapping_around(const void *data) {
     else if (holds(run, data, 1))
       break;
     else
-      run = shared ? (span){(char *)low, high - low} : (span){0}, run_inode = inode;
+      run = shared ? (span){(char *)low, high - low} : (span){0};
+    run_inode = inode;
   }
   fclose(maps);
   return holds(run, data, 1) ? run : (span){0};
 }
 
-static char *map_again(const void *data, size_t size, span *mapping) {
-  const span first = pages(data, size);
+char *map_again(const void *data, size_t size, span *mapping) {
+  const span first = pages_over(data, size);
   char *start = mremap(first.start, 0, first.size, MREMAP_MAYMOVE);
   if (start == MAP_FAILED) return NULL;
   *mapping = (span){start, first.size};
   return start + ((const char *)data - first.start);
 }
 
-static void fetch_mapped(const void *data, size_t size) {
-  const span all = pages(data, size);
+void fetch_mapped(const void *data, size_t size) {
+  const span all = pages_over(data, size);
   madvise(all.start, all.size, POPULATE_READ);
-}
-
-/* A fault maps up to a huge page of the file around it, so reading a small tensor would bring back its large
- * neighbours. Other advice makes these a mapping of their own, which faults don't cross. */
-static void fence_off(const void *data, size_t size) {
-  const size_t page = (size_t)getpagesize(), start = round_up((uintptr_t)data, page);
-  const size_t end = ((uintptr_t)data + size) / page * page;
-  if (start < end) madvise((void *)start, end - start, MADV_RANDOM);
 }
 
 /* ---- How much memory there is ---- */
@@ -124,7 +112,7 @@ static int64_t figure(const char *folder, const char *name, const char *key) {
 }
 
 static int64_t own_bytes(const char *key) { return most(figure("/proc/self", "status", key), 0) * 1024; }
-static int64_t locked_bytes(void) { return own_bytes("VmLck:"); }
+int64_t locked_bytes(span) { return own_bytes("VmLck:"); }
 
 /* The least that a control group or one above it has left. Cached files don't count, as they make way. */
 static int64_t room_in_group(const char *root, const char *group, const char *limit_file, const char *used_key) {
@@ -146,7 +134,7 @@ static int64_t room_under(int resource, const char *used_key) {
 }
 
 /* By the system's count, the container's and the process's own limit. */
-static int64_t free_memory(void) {
+int64_t free_memory(void) {
   const int64_t available = figure("/proc", "meminfo", "MemAvailable:");
   int64_t room = least(available < 0 ? INT64_MAX : available * 1024, room_under(RLIMIT_DATA, "VmData:"));
   FILE *groups = fopen("/proc/self/cgroup", "re");
@@ -159,7 +147,7 @@ static int64_t free_memory(void) {
   return room;
 }
 
-static int64_t free_addresses(void) {
+int64_t free_addresses(void) {
   int64_t room = room_under(RLIMIT_AS, "VmSize:");
   const int64_t descriptors = room == INT64_MAX ? 0 : figure("/proc/self", "status", "FDSize:");
   for (int descriptor = 3; descriptor < descriptors; descriptor++) {
@@ -167,7 +155,9 @@ static int64_t free_addresses(void) {
     if (pread(descriptor, magic, 4, 0) != 4 || memcmp(magic, "GGUF", 4)) continue;
     snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
     const int file = open(path, O_RDONLY | O_CLOEXEC);
-    if (file >= 0) room -= lseek(file, 0, SEEK_END), close(file);
+    if (file < 0) continue;
+    room -= lseek(file, 0, SEEK_END);
+    close(file);
   }
   return room;
 }

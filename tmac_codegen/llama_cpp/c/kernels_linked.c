@@ -1,0 +1,11 @@
+#include "kernels.h"
+
+#define X(name) .name = name,
+static const kernels LINKED = {KERNEL_CALLS(X)};
+
+bool has_kernels(const tensor *w) {
+  tmac_layer layer;
+  return !tmac_find(name_of(w->type).text, w->ne[1], w->ne[0], 1, &layer);
+}
+
+const kernels *kernels_for(const tensor *, const load *) { return &LINKED; }

@@ -1,0 +1,44 @@
+/* One load of one model: the matrices that the program offered, and what became of each. */
+#pragma once
+#include "ggml.h"
+
+enum { LEAST_LEFT = 512 << 20 }; /* of the free memory, for the context */
+
+typedef enum { PACKED, MAPPED, AWAITED, NO_KERNELS, FAILED_TRIAL, FOR_THE_GPU, NO_MEMORY, UNPACKABLE, FATES } fate;
+
+typedef struct {
+  tensor matrix;
+  bool multiplied; /* false for an embedding that is not also the output matrix */
+  fate fate;
+} offer;
+
+typedef struct load {
+  offer *offers;
+  size_t count;
+  int64_t locked_before;          /* to tell whether llama.cpp locks this model in memory */
+  int64_t room;                   /* for more tensors in our buffer; buffer.c decides which of them to pack */
+  const char *target;             /* of the kernels in use */
+  const struct kernels *on_trial; /* if this is a trial's load, the kernels that it tries */
+  uintptr_t thread;
+  bool has_buffer;
+  atomic_bool reported;
+  struct load *next;
+} load;
+
+/* ggml names no load in its calls, but one thread makes all of a load's, up to the allocation of its buffer. */
+load *begin_load(void);
+load *current_load(void); /* the calling thread's */
+load *take_load(void);    /* likewise, for a new buffer, which then owns it */
+void abandon_load(void);  /* the calling thread's, if it never got a buffer */
+void end_load(load *model);
+void free_load(load *model);
+
+bool accept_offer(const tensor *op); /* of its first source */
+bool is_multiplied(const load *model, const tensor *t);
+void settle(load *model, const tensor *t, fate fate);
+void note_stock_weights(const tensor *t); /* that an operation reads from another buffer than ours */
+
+/* In report.c. */
+void report(load *model);
+void report_no_offers(void);
+void report_if_projector(const tensor *t);

@@ -1,0 +1,79 @@
+#include "weights.h"
+
+void check(const weights *w, int error) {
+  if (!error) return;
+  say("%s: %s", w->tensor->name, w->calls->tmac_error_text(error));
+  abort();
+}
+
+bool find_layers(weights *w, const load *model) {
+  const tensor *t = w->tensor;
+  const type_name type = name_of(t->type);
+  if (!is_multiplied(model, t) || !has_kernels(t)) return false;
+  w->calls = model->on_trial ? model->on_trial : kernels_for(t, model);
+  if (!w->calls || w->calls->tmac_find(type.text, t->ne[1], t->ne[0], 1, &w->alone)) return false;
+  if (w->calls->tmac_find(type.text, t->ne[1], t->ne[0], cores(), &w->shared)) return false;
+  w->packed_size = w->calls->tmac_packed_size(&w->alone);
+  w->stride = round_up(w->packed_size, ALIGNMENT);
+  line name = {0};
+  add(&name, "dequantize_row_%s", ggml.type_name(t->type));
+  w->dequantise = function_in(ggml.library, name.text);
+  return true;
+}
+
+void unpack_rows(const weights *w, int64_t first, int64_t count, char *blocks) {
+  const tensor *t = w->tensor;
+  for (int64_t row = first, rows; row < first + count; row += rows) {
+    rows = least(first + count - row, t->ne[1] - row % t->ne[1]);
+    check(w, w->calls->tmac_unpack_gguf(&w->alone, t->type, packed_matrix(w, row / t->ne[1]), w->packed_size,
+                                        row % t->ne[1], rows, blocks + (row - first) * t->nb[1], rows * t->nb[1]));
+  }
+}
+
+void read_bytes(const weights *w, char *into, size_t offset, size_t size) {
+  if (w->has_raw) return (void)memcpy(into, (char *)w->tensor->data + offset, size);
+  if (!w->packed) return (void)memset(into, 0, size);
+  const size_t row_size = w->tensor->nb[1], before = offset % row_size, rounded = round_up(before + size, row_size);
+  char *rows = rounded == size ? into : needed(malloc(rounded));
+  unpack_rows(w, (int64_t)(offset / row_size), (int64_t)(rounded / row_size), rows);
+  if (rows == into) return;
+  memcpy(into, rows + before, size);
+  free(rows);
+}
+
+void add_raw_copy(weights *w) {
+  lock(&w->held);
+  if (!w->has_raw) {
+    const size_t size = ggml.nbytes(w->tensor);
+    w->raw_copy = needed(malloc(size + ALIGNMENT));
+    w->tensor->data = (char *)round_up((uintptr_t)w->raw_copy, ALIGNMENT);
+    read_bytes(w, w->tensor->data, 0, size);
+    w->has_raw = true;
+  }
+  unlock(&w->held);
+}
+
+void forget_contents(weights *w) {
+  unmap(w->borrowed);
+  free(w->raw_copy);
+  w->borrowed = (span){0};
+  w->packed = w->raw_copy = NULL;
+  w->has_raw = false;
+}
+
+void leave_raw(weights *w, const void *blocks, bool in_file) {
+  const size_t size = ggml.nbytes(w->tensor);
+  span borrowed = {0};
+  char *raw = in_file ? map_again(blocks, size, &borrowed) : NULL;
+  if (!raw) raw = memcpy(needed(commit(w->home, size) ? w->home : NULL), blocks, size);
+  forget_contents(w);
+  w->borrowed = borrowed;
+  w->has_raw = true;
+  w->tensor->data = raw;
+}
+
+char *writable_bytes(weights *w) {
+  add_raw_copy(w);
+  if (w->tensor->data != w->home) leave_raw(w, w->tensor->data, false);
+  return w->home;
+}
