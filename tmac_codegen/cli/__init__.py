@@ -1,6 +1,5 @@
 """The `tmac` command. It parses and prints; each command imports what it needs only when it runs."""
 
-import importlib
 import io
 import os
 import sys
@@ -37,12 +36,12 @@ def _run(options: Namespace) -> int:
 
 def _other(options: Namespace) -> int:
     from ..runtime.errors import TmacError
+    from . import commands, converting
 
-    module = importlib.import_module({"compare": ".llama_cpp", "convert": ".converting"}.get(options.command, ".commands"), __name__)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a path is printed as the bytes that it was given as
     try:
-        getattr(module, options.command)(options)
+        getattr(converting if options.command == "convert" else commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again

@@ -208,3 +208,24 @@ def bench(options: Namespace) -> None:
         }
         rows.append(problem | {key: value for key, value in dataclasses.asdict(result).items() if key != "problem"})
     print(json.dumps({"cpu": cpu.name(), "peers": benchmark.versions(options.against), "results": rows}, indent=1))
+
+
+def compare(options: Namespace) -> None:
+    from ..llama_cpp import comparing
+
+    trial = comparing.Trial(
+        options.threads, options.prompt, options.tokens, options.rounds, options.text, options.memory
+    )
+    with printing.bar() as bar:
+        task = bar.add_task("Starting", total=None, note="")
+        result = comparing.compare(
+            options.model,
+            trial,
+            options.llama_cpp,
+            options.ik_llama_cpp,
+            lambda step, done, total: bar.update(task, description=step, completed=done, total=total),
+        )
+    if options.json:
+        print(json.dumps({"cpu": cpu.name(), **dataclasses.asdict(result)}, indent=1))
+    else:
+        printing.whole_model(result)

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..runtime import cpu
+
 if TYPE_CHECKING:
     from ..bench.benchmark import Comparison
     from ..exporting.bundle import Bundle
+    from ..llama_cpp import comparing
     from ..planning.records import Record
     from ..planning.selection import Selection
 
@@ -92,3 +95,23 @@ def compared(result: "Comparison") -> None:
             rates += [f"{timing.gop_per_second:.0f}", f"{timing.share_of_peak:.0%}"]
         rows.append([timing.name, duration(timing.seconds), f"{timing.ratio:.2f}x", *rates, f"{timing.nmse:.1e}"])
     table(rows, "  ")
+
+
+def whole_model(result: "comparing.Comparison") -> None:
+    print(f"{result.model} on {cpu.name()}, {result.threads} thread{'s' * (result.threads != 1)}")
+    columns, ours = list(result.columns.values()), result.columns["tmac"]
+    peers = {name: column for name, column in result.columns.items() if column is not ours}
+    rows = [["", *result.columns, *(f"tmac / {name}" for name in peers)]]
+    for title, field, unit, digits in (
+        ("Decoding, tokens a second", "decoding_tokens_per_second", 1, 1),
+        ("Prompt, tokens a second", "prompt_tokens_per_second", 1, 1),
+        ("Load time, seconds", "load_seconds", 1, 2),
+        ("Peak memory, GB", "peak_bytes", 1e9, 2),
+    ):
+        ratios = [f"{getattr(ours, field) / getattr(peer, field):.2f}x" for peer in peers.values()]
+        rows.append([title, *(f"{getattr(column, field) / unit:.{digits}f}" for column in columns), *ratios])
+    divergences = ["" if column.kl_divergence is None else f"{column.kl_divergence:.6f}" for column in columns]
+    rows.append(["KL divergence from stock", *divergences, *[""] * len(peers)])
+    table(rows)
+    for note in result.notes:
+        print(note)

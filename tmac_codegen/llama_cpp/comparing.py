@@ -4,7 +4,7 @@ import itertools
 import pydoc_data.topics
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -115,12 +115,8 @@ def _measure(way: Programs, model: Path, threads: int, trial: Trial) -> Column:
 
 
 def _median(rounds: Sequence[Column]) -> Column:
-    return Column(
-        median(each.decoding_tokens_per_second for each in rounds),
-        median(each.prompt_tokens_per_second for each in rounds),
-        median(each.load_seconds for each in rounds),
-        median(each.peak_bytes for each in rounds),
-    )
+    figures = zip(*(astuple(each)[:4] for each in rounds), strict=True)  # the divergence comes later
+    return Column(*map(median, figures))
 
 
 def _best(ways: Sequence[Column]) -> Column:

@@ -63,7 +63,6 @@ typedef struct {
   X(void, backend_tensor_get, const tensor *, void *, size_t, size_t)                        \
   X(void, backend_tensor_memset, tensor *, uint8_t, size_t, size_t)                          \
   X(const char *, backend_reg_name, void *)                                                  \
-  X(size_t, backend_reg_dev_count, void *)                                                   \
   X(void *, backend_reg_dev_get, void *, size_t)                                             \
   X(void *, backend_reg_get_proc_address, void *, const char *)                              \
   X(const char *, backend_dev_name, void *)                                                  \

@@ -68,11 +68,16 @@ int64_t free_addresses(void);                      /* under a limit, those left 
 
 /* ---- Mapped files ---- */
 
-span map_file(const char *path);                             /* not on Windows */
 span map_file_beside(const void *address, const char *name); /* in the folder of the library that holds the address */
 span mapping_around(const void *data);                       /* if it is a shared, read-only one */
 /* A second mapping of the same pages of the file, which outlives the first. Returns where `data` is in it, or NULL. */
 char *map_again(const void *data, size_t size, span *mapping);
 void fetch_mapped(const void *data, size_t size); /* one call in place of a fault for every few pages */
 /* Unlocks the whole pages in a range and takes them out of this process, so that the system may reuse them. */
-void release_mapped(const void *data, size_t size, bool for_good);
+void release_mapped(const void *data, size_t size, bool for_good); /* `for_good` if they won't be read again */
+
+/* ---- Everywhere but on Windows ---- */
+
+span map_file(const char *path);
+span pages_over(const void *data, size_t size);
+void *function_at_path(const char *path, const char *name); /* if that library is loaded */

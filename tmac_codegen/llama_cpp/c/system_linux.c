@@ -7,8 +7,9 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
-#include "system_posix.h"
+#include "system.h"
 
 #ifdef __ANDROID__
 /* glibc's headers give these two other names. */

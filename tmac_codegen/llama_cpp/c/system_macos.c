@@ -2,8 +2,9 @@
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include "system_posix.h"
+#include "system.h"
 
 void write_line(const char *line) { (void)!write(STDERR_FILENO, line, strlen(line)); }
 int cores(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }

@@ -1,3 +1,4 @@
+/* What Linux, Android and macOS have in common. */
 #define _GNU_SOURCE
 #ifdef __ANDROID__
 #define __errno_location __errno
@@ -9,8 +10,9 @@
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include "system_posix.h"
+#include "system.h"
 
 uintptr_t this_thread(void) { return (uintptr_t)pthread_self(); }
 void give_way(void) { sched_yield(); }
