@@ -18,6 +18,7 @@ further chunks fill the bytes of a narrow piece. A flag lies in the byte of a wo
 own entry, so nothing is looked up.
 """
 
+import functools
 from collections.abc import Sequence
 
 from ..runtime.errors import TmacError
@@ -32,6 +33,7 @@ MOST_ENTRIES = 1024  # a longer grid is stored by halves of its runs, which are 
 MOST_WHOLE_ENTRIES = 2048  # whose table stays in the first cache
 
 
+@functools.cache
 def grids16(format: Format) -> Layout:
     runs, width = format.grid.entries, _level_bits(format)
     if len(runs) > MOST_ENTRIES or format.grid.run * width > 16:
@@ -45,6 +47,7 @@ def grids16(format: Format) -> Layout:
     return _layout("grids16", format, _table(runs, width), format.grid.flag_run)
 
 
+@functools.cache
 def whole_grids16(format: Format) -> Layout:
     """For CPUs that load entries one by one. It is `grids16` unless that would halve runs that could stay whole."""
     runs, width = format.grid.entries, _level_bits(format)
@@ -53,6 +56,7 @@ def whole_grids16(format: Format) -> Layout:
     return _layout("whole-grids16", format, _table(runs, width), format.grid.flag_run)
 
 
+@functools.cache
 def wide_grids16(format: Format) -> Layout:
     """Where a whole code fits a level's bits, it keeps its flag."""
     width = _level_bits(format)
