@@ -16,7 +16,8 @@ TEXT = (
 
 
 def download() -> Path:
-    return Path(snapshot_download(MODEL, allow_patterns=["config.json", "vocab.json", "model.safetensors"]))
+    files = ["config.json", "vocab.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(MODEL, allow_patterns=files))
 
 
 def layers_with_activations(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -58,8 +59,8 @@ def layers_with_activations(folder: Path) -> dict[str, tuple[np.ndarray, np.ndar
     return seen
 
 
-def as_int8(x: np.ndarray) -> np.ndarray:
-    """Activations as llama.cpp's K-quants take them: int8, with a scale for each 256."""
-    parts = np.split(x, range(256, x.shape[1], 256), 1)
+def as_int8(x: np.ndarray, span: int = 256) -> np.ndarray:
+    """Activations as llama.cpp takes them: int8, with a scale for each 256 in its K-quants, and each 32 in Q8_0."""
+    parts = np.split(x, range(span, x.shape[1], span), 1)
     units = [np.abs(part).max(1, keepdims=True) / 127 for part in parts]
     return np.hstack([np.rint(part / unit) * unit for part, unit in zip(parts, units, strict=True)])

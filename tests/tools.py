@@ -1,6 +1,7 @@
 """Runs the system's own tools. One that is missing skips its test, except in CI."""
 
 import functools
+import importlib
 import os
 import shutil
 import subprocess
@@ -35,6 +36,13 @@ def path_from(variable):
     return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
 
 
+def example(name):
+    """One of the examples, as a module."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        return importlib.import_module(name)
+
+
 def wine_environment():
     quiet = {"WINEDLLOVERRIDES": "mscoree,mshtml=", "WINEDEBUG": "-all"}
     return os.environ | quiet | {"WINEPREFIX": f"{os.environ['TMAC_HOME']}/wine"}
@@ -50,6 +58,12 @@ def adb_script(scratch, options=""):
 
 def needs_qemu(target):
     return target.arch != cpu.ARCH
+
+
+def require_to_run(target):
+    """Before kernels are built for it, which would be in vain."""
+    if needs_qemu(target):
+        require(f"qemu-{target.arch}")
 
 
 def qemu_cpu(target):
