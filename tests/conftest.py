@@ -1,9 +1,12 @@
 """Keeps a test run apart from the user's cache and records, and makes it repeatable."""
 
 import contextlib
+import gc
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,7 @@ _home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=T
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's, and so its cache
     os.environ["TMAC_HOME"] = _home.name
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its threads spin while other workers hold the cores
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles every module again
     # Zig takes half a minute to build each C library, and keys them on their contents, so runs share those.
     (_zig := Path(__file__).parents[1] / "build/zig-cache").mkdir(parents=True, exist_ok=True)
     Path(_home.name, "cache").mkdir()
@@ -38,6 +42,10 @@ def unverified(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--schedule", metavar="FILE|NAME", help="run the conformance suite on this schedule alone")
+    parser.addoption("--share", type=int, default=1, metavar="N", help="run about one in N of the slow tests")
+    parser.addoption("--share-seed", default="", metavar="TEXT", help="chooses that share")
+    parser.addoption("--save-skipped", type=Path, metavar="FILE", help="write the names of the skipped tests")
+    parser.addoption("--only", type=Path, metavar="FILE", help="run only the tests that --save-skipped wrote there")
 
 
 def pytest_configure(config):
@@ -49,9 +57,42 @@ def pytest_configure(config):
     os.environ["TMAC_TESTED_SCHEDULE"] = name or ""  # the cases are made as their module is imported
 
 
-def pytest_collection_modifyitems(items):
-    """A case's tests run one after another, and so mostly in one worker, which builds its library once."""
-    items.sort(key=lambda item: str(item.callspec.params.get("case", "")) if hasattr(item, "callspec") else "")
+def _case_of(item):
+    return item.callspec.params.get("case", "") if hasattr(item, "callspec") else ""
+
+
+def _is_in_share(item, options):
+    """A case's tests are in or out together, since they share a library."""
+    if options.share == 1 or not item.get_closest_marker("slow"):
+        return True
+    return Random(f"{options.share_seed} {_case_of(item) or item.nodeid}").randrange(options.share) == 0
+
+
+def pytest_collection_modifyitems(config, items):
+    """The tests of a format, and within it of a case, run one after another.
+
+    They are then mostly in one worker, which makes their weights and builds their library once.
+    """
+    only = config.option.only and set(config.option.only.read_text(encoding="utf-8").splitlines())
+    kept, left = [], []
+    for item in items:
+        is_named = only is None or item.nodeid in only
+        (kept if is_named and _is_in_share(item, config.option) else left).append(item)
+    config.hook.pytest_deselected(items=left)
+    items[:] = sorted(kept, key=lambda item: (str(getattr(_case_of(item), "format", "")), str(_case_of(item))))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection of garbage walks all the tests, and TVM's modules
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if config.option.save_skipped:
+        config.option.save_skipped.write_text("".join(f"{report.nodeid}\n" for report in skipped), encoding="utf-8")
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        counts = "; ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
+        terminalreporter.write_line(f"Skipped {len(skipped):,}: {counts}")
 
 
 def pytest_unconfigure():

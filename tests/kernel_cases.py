@@ -1,14 +1,16 @@
 """Every schedule on every layout that it reads, with a library and sample weights for each."""
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass, replace
 from random import Random
 
 import numpy as np
-from tools import needs_qemu, qemu_cpu, qemu_runner
+from tools import needs_qemu, qemu_cpu, qemu_runner, require_to_run
+from traits import DETAILS, PATHS, covering, levels, schedules, wide_values, within
 
-from tmac_codegen import Format, QuantizedWeights, TmacError, quantize
+from tmac_codegen import Format, Grid, QuantizedWeights, TmacError, quantize
 from tmac_codegen.devices.remote_library import RemoteLibrary
 from tmac_codegen.knobs import Problem
 from tmac_codegen.library.linking import link
@@ -39,6 +41,9 @@ FORMATS = [
     *("w2grow", "w4growzo", "w3g100z", "w4g7", "w2g1000o"),
     *("w4g32o-k256u8", "w4g32-k128s8", "w1g16o-k128u2-f32"),  # the widest and the narrowest sub-scales
 ]
+_ODD_RUNS = [run for run in itertools.product(range(4), repeat=4) if sum(run) % 2]
+WIDE_GRID = Format(3, 256, grid=Grid(_ODD_RUNS, (1, 5, 24, 127, -1, -5, -24, -127), 8, flag_run=1, name="wide"))
+EVERY_FORMAT = list(dict.fromkeys([*map(Format.parse, FORMATS), WIDE_GRID]))
 
 
 @dataclass(frozen=True)
@@ -75,28 +80,9 @@ def layouts_of(schedule, format):
 
 def cases_of(target, schedule):
     """Each format in the schedule's own layouts, and in any other that it reads."""
-    formats, owners = dict.fromkeys(map(Format.parse, FORMATS)), [schedule, *registry.installed()]
-    layouts = dict.fromkeys(each for owner in owners for format in formats for each in layouts_of(owner, format))
+    owners = [schedule, *registry.installed()]
+    layouts = dict.fromkeys(each for owner in owners for format in EVERY_FORMAT for each in layouts_of(owner, format))
     return [Case(target, schedule, layout) for layout in layouts if schedule.reads(layout)]
-
-
-def traits(case):
-    """The ways of reading codes and of applying scales that a case's kernels use."""
-    layout, format = case.layout, case.format
-    codes = [(piece.digits, piece.first_bit) for piece in layout.pieces if piece.field in ("codes", "flags")]
-    grid = layout.table and (layout.table.width, layout.table.entry_bytes, len(layout.table.entries) > 128)
-    levels = layout.name, bool(format.super_group), layout.groups > 1, format.offsets
-    own = [*codes, grid, levels, ("codebook", format.codebook), format.zeros, format.real]
-    return {repr((case.target.name, case.schedule.name, trait)) for trait in own}
-
-
-def one_of_each_kind(cases):
-    """A few cases that between them have all the traits of `cases`."""
-    left, chosen = list(map(traits, cases)), []
-    while any(left):
-        chosen.append(left.index(best := max(left, key=len)))
-        left = [own - best for own in left]
-    return [cases[place] for place in sorted(chosen)]
 
 
 def _all_cases():
@@ -119,11 +105,15 @@ def _is_usual(case):
 
 
 EVERY_CASE = list(_all_cases())
-# QEMU is slow at RISC-V's vectors, so the quick tests run only that target's defaults.
-_KINDS = one_of_each_kind([c for c in EVERY_CASE if c.target.arch != "riscv64"])
-# These differ from another schedule in one instruction, so half of their kinds will do.
+# These differ from another schedule in one instruction, which the details of codes and scales don't touch.
 _NEAR_TWINS = "amx-dot", "avx-vnni-dot", "neon-widening-dot"
-_QUICK = {case for place, case in enumerate(_KINDS) if place % 2 or case.schedule.name not in _NEAR_TWINS}
+# QEMU is slow at RISC-V's vectors, so the quick tests run only that target's defaults.
+_OWN = [case for case in EVERY_CASE if case.target.arch != "riscv64" and case.schedule.name not in _NEAR_TWINS]
+_TWINS = [case for case in EVERY_CASE if case.schedule.name in _NEAR_TWINS]
+_QUICK = {
+    *covering(_OWN, within(schedules, *PATHS, *DETAILS)),
+    *covering(_TWINS, within(schedules, *PATHS, levels, wide_values)),
+}
 # The others are marked as slow.
 CASES = [case for case in EVERY_CASE if NAMED or case in _QUICK or _is_usual(case)]
 
@@ -151,6 +141,7 @@ def loaded(target, files):
 
 @functools.cache
 def library_of(case):
+    require_to_run(case.target)
     return loaded(case.target, library_files(case))
 
 
@@ -228,6 +219,7 @@ def gaussian_weights(format, outputs, inputs):
 
 def error_against_terms(y, weights, x, bias=0.0):
     """The squared error, over that of the products' terms: a few outputs can't upset it by cancelling."""
-    terms = np.sum(np.square(x, dtype=np.float64) @ np.square(weights.dequantize(), dtype=np.float64).T)
-    error = np.sum((y - reference.product(weights, x) - bias) ** 2)
+    dense, x = weights.dequantize().astype(np.float64), np.asarray(x, np.float64)
+    terms = np.square(x).reshape(-1, weights.inputs).sum(0) @ np.square(dense).sum(0)
+    error = np.sum((y - x @ dense.T - bias) ** 2)
     return error / terms if error else 0.0

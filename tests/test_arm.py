@@ -25,6 +25,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
+    require("aarch64-linux-gnu-gcc")
     bundle = export("w4g32:1024x4096", tmp_path_factory.mktemp("bundle"), "neon-dotprod,snapdragon-8-gen-3").path
     run(
         "aarch64-linux-gnu-gcc",
@@ -49,6 +50,7 @@ def test_the_c_example_takes_the_best_target_that_the_cpu_runs(example, model, t
 
 
 def test_no_sve_and_no_reserved_register_in_an_android_bundle(tmp_path):
+    require("aarch64-linux-gnu-objdump")
     export(["w2g128z:64x256", "Q4_K:64x256"], tmp_path, "snapdragon-8-gen-3", system="android")
     listing = run("aarch64-linux-gnu-objdump", "-d", "--no-show-raw-insn", tmp_path / "libtmac.so")
     assert all(f"\t{name}\t" in listing for name in ("tbl", "sdot", "smmla"))
@@ -71,6 +73,7 @@ def test_targets_that_cannot_share_a_bundle(tmp_path, targets, cause):
 
 
 def test_qemu_checks_a_bundle_and_never_tunes(example, capsys):
+    require("qemu-aarch64")
     assert main(["check", str(example.parent), "--device", "qemu"]) == 0
     assert main(["tune", "w2g128z:64x256", "--device", "qemu"]) == 1
     assert "is an emulator" in capsys.readouterr().err
@@ -172,6 +175,7 @@ def test_an_estimate_counts_every_product_of_a_record_once(name, batch, mnemonic
     ],
 )
 def test_show(capsys, stage, sign):
-    require(estimating.PROGRAM)
+    if stage == "cycles":
+        require(estimating.PROGRAM)
     assert main(["show", "w2g128z:64x256", "--target", "snapdragon-8-gen-3", "--stage", stage]) == 0
     assert sign in capsys.readouterr().out

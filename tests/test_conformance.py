@@ -1,6 +1,7 @@
 """One suite for every target, schedule and format. A schedule is covered by being registered."""
 
 import copy
+import functools
 import random
 from dataclasses import replace
 
@@ -21,11 +22,11 @@ from kernel_cases import (
     gaussian_weights,
     library_of,
     loaded,
-    one_of_each_kind,
     random_weights,
     serves,
 )
-from tools import needs_qemu
+from tools import needs_qemu, require_to_run
+from traits import DETAILS, PATHS, covering, levels, schedules, within
 
 from tmac_codegen import Format, export, quantize
 from tmac_codegen.knobs import Problem
@@ -44,10 +45,31 @@ PAIRS = list(dict.fromkeys((case.target, case.schedule) for case in CASES))
 defaults_only = pytest.mark.skipif(bool(NAMED), reason="one schedule was named")
 
 
+def parametrized(every, quick):
+    """Those that aren't `quick` are slow, unless one schedule was named."""
+    quick = set(every if NAMED else quick)
+    marked = [pytest.param(case, marks=[pytest.mark.slow] * (case not in quick)) for case in every]
+    return pytest.mark.parametrize("case", marked, ids=str)
+
+
 def cases(chosen=lambda format: True):
-    quick = set(CASES)
-    every = [pytest.param(case, marks=[pytest.mark.slow] * (case not in quick)) for case in EVERY_CASE]
-    return pytest.mark.parametrize("case", [each for each in every if chosen(each.values[0].format)], ids=str)
+    return parametrized([case for case in EVERY_CASE if chosen(case.format)], CASES)
+
+
+def kinds(among, *quick_traits):
+    """For a test that builds kernels of its own: each kind of each schedule's, of which a few are quick."""
+    every = covering(among, within(schedules, *PATHS, *DETAILS))
+    return parametrized(every, covering(every, *quick_traits))
+
+
+# The cases of a format run one after another.
+shared_weights = functools.lru_cache(4)(gaussian_weights)
+
+
+@functools.lru_cache(4)
+def gaussian_product(format, batch):
+    weights, x = shared_weights(format, 800, 2048), gaussian(batch, 2048)
+    return weights, x, product(weights, x)
 
 
 def run(case, weights, x, bias=None):
@@ -60,6 +82,10 @@ def assert_right(case, weights, x):
     assert error_against_terms(run(case, weights, x), weights, x) <= GENERAL_BOUND, weights
 
 
+def has_free_zeros(format):
+    return not (format.super_group or format.codebook or format.grid.values)
+
+
 def test_every_schedule_has_cases():
     assert {case.schedule.name for case in EVERY_CASE} == {schedule.name for schedule in SCHEDULES} != set()
 
@@ -67,8 +93,8 @@ def test_every_schedule_has_cases():
 @cases()
 @pytest.mark.parametrize("batch", [1, 41])
 def test_gaussian_accuracy(case, batch):
-    weights, x = gaussian_weights(case.format, 800, 2048), gaussian(batch, 2048)
-    assert nmse(run(case, weights, x), product(weights, x)) <= GAUSSIAN_BOUND
+    weights, x, exact = gaussian_product(case.format, batch)
+    assert nmse(run(case, weights, x), exact) <= GAUSSIAN_BOUND
 
 
 @cases()
@@ -118,7 +144,7 @@ ACTIVATIONS = {
 @cases()
 @pytest.mark.parametrize("kind", ACTIVATIONS)
 def test_hard_activations(case, kind):
-    assert_right(case, gaussian_weights(case.format, 200, 768), ACTIVATIONS[kind](gaussian(23, 768)))
+    assert_right(case, shared_weights(case.format, 200, 768), ACTIVATIONS[kind](gaussian(23, 768)))
 
 
 @cases()
@@ -129,7 +155,7 @@ def test_the_integer_accumulators_worst_cases(case):
     x = np.tile(np.concatenate([runs, -runs]), (7, 2048 // 4))
     for code in (0, top):
         for sub in format.sub_range if format.super_group else [0]:
-            zeros = {"zeros": top - code} if not (format.super_group or format.codebook) else {}
+            zeros = {"zeros": top - code} if has_free_zeros(format) else {}
             subs = {"sub_scales": sub, "sub_offsets": sub, "offsets": 0.25}
             weights = random_weights(format, 70, 2048, codes=code, scales=1, **zeros, **subs)
             exact = product(weights, x)
@@ -162,7 +188,7 @@ def test_scales_that_float16_cannot_hold(case, scale):
     assert_right(case, random_weights(case.format, 70, 576, scales=scale, offsets=0), gaussian(3, 576))
 
 
-@cases(lambda format: not (format.super_group or format.codebook))
+@cases(has_free_zeros)
 def test_extreme_zero_points(case):
     for zero in (0, (1 << case.format.bits) - 1, *[1.5] * (case.format.zeros != "integer")):
         assert_right(case, random_weights(case.format, 70, 576, zeros=zero), gaussian(3, 576))
@@ -183,10 +209,11 @@ def test_two_group_sizes_in_one_bundle(tmp_path):
         assert nmse(library.pack(weights)(x), product(weights, x)) <= GAUSSIAN_BOUND
 
 
-@settings(max_examples=100)
-@given(st.sampled_from(CASES[::8]), st.integers(1, 400), st.integers(1, 1500), st.integers(1, 50), st.integers(0, 99))
-def test_any_shape(case, outputs, inputs, batch, seed):
-    weights, x = random_weights(case.format, outputs, inputs, seed), gaussian(batch, inputs, seed=seed)
+@cases()
+def test_any_shape(case):
+    drawn = random.Random(str(case))
+    outputs, inputs, batch = (drawn.randint(1, most) for most in (400, 1500, 50))
+    weights, x = random_weights(case.format, outputs, inputs), gaussian(batch, inputs)
     assert_within_rounding(run(case, weights, x), weights, x)
 
 
@@ -219,6 +246,7 @@ TWO_LEVELS = st.builds(
 
 
 def library_with(case, problem, knobs):
+    require_to_run(case.target)
     return loaded(case.target, build(problem, case.lineup, Candidate(case.schedule, knobs)))
 
 
@@ -234,7 +262,7 @@ def test_any_format(target, schedule, data):
     assert error_against_terms(library.pack(weights)(x), weights, x) <= GENERAL_BOUND
 
 
-@pytest.mark.parametrize("case", one_of_each_kind(CASES)[:: 1 if NAMED else 2], ids=str)
+@kinds(CASES, within(schedules, *PATHS), *DETAILS)
 def test_a_sample_of_the_knobs(case):
     problem = Problem(Workload(case.format, 1237, 1100), 32)
     knobs = case.schedule.points(problem).sample(1, random.Random(str(case)))[0]
@@ -247,15 +275,7 @@ def test_a_sample_of_the_knobs(case):
         assert error_against_terms(layer(x), weights, x) <= GAUSSIAN_BOUND, knobs
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=[pytest.mark.slow] * bool(place % 5 and not NAMED))
-        for place, case in enumerate(one_of_each_kind(CASES))
-        if "panel_inputs" in case.schedule.knobs
-    ],
-    ids=str,
-)
+@kinds([case for case in CASES if "panel_inputs" in case.schedule.knobs], schedules, *PATHS, *DETAILS)
 def test_blocking_over_inputs_changes_no_bit(case):
     problem = Problem(Workload(case.format, 150, 2900), 65)
     weights, x = random_weights(case.format, 150, 2900), gaussian(65, 2900)
@@ -273,18 +293,9 @@ def elastic_knobs(case):
     return knobs if case.schedule.is_elastic(knobs) else None
 
 
-ELASTIC = one_of_each_kind([case for case in EVERY_CASE if elastic_knobs(case)])
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=[pytest.mark.slow] * bool(place % 9 and not NAMED))
-        for place, case in enumerate(ELASTIC)
-    ],
-    ids=str,
-)
+@kinds([case for case in EVERY_CASE if elastic_knobs(case)], schedules, *PATHS, levels)
 def test_an_elastic_kernel_gives_each_batch_the_bits_of_a_whole_tile(case):
+    require_to_run(case.target)
     knobs, weights, x = elastic_knobs(case), random_weights(case.format, 128, 700), gaussian(32, 700)
     choices = [Choice(1, case.schedule, knobs, "", elastic=True), Choice(32, case.schedule, knobs, "")]
     files = link([Entry(case.target, case.layout, [Plan(128, 700, 1, choices)])], "tmac", static=False)
@@ -304,6 +315,7 @@ def test_every_targets_defaults(target, tmp_path):
         ["w2g128z", "Q3_K", "Q4_0"],
         target if target.runs_here or needs_qemu(target) else target.emulation(),
     )
+    require_to_run(runnable)
     export([f"{name}:64x512" for name in names], tmp_path, runnable)
     library = loaded(runnable, {name: (tmp_path / name).read_bytes() for name in ("kernels.json", "libtmac.so")})
     for format in map(Format.parse, names):

@@ -12,9 +12,9 @@ from kernel_cases import (
     error_against_terms,
     gaussian,
     library_of,
-    one_of_each_kind,
     random_weights,
 )
+from traits import DETAILS, PATHS, accumulations, arithmetics, covering, decoders, schedules, within
 
 from tmac_codegen.knobs import Knobs
 from tmac_codegen.machines.x86.avx2 import ADD_PAIRS
@@ -42,20 +42,18 @@ class Unscheduled(Schedule):
         return Knobs(streams=1, tokens=1, panel=1)
 
 
-def distinct(cases):
-    """The schedules left out have the same arithmetic as one that is kept."""
-    left_out = "amx-dot", "avx-vnni-dot", "neon-matrix-dot", "neon-widening-dot"
-    return [case for case in one_of_each_kind(cases) if case.schedule.name not in left_out]
+DEFINITIONS = covering(CASES, within(arithmetics, accumulations, decoders), *DETAILS)
+WITH_INSTRUCTIONS = covering([case for case in CASES if not case.target.emulated], within(schedules, *PATHS))
 
 
-@pytest.mark.parametrize("case", distinct(CASES)[::2], ids=str)
+@pytest.mark.parametrize("case", DEFINITIONS, ids=str)
 def test_a_definition_with_no_schedule_is_right(case):
     weights, x = random_weights(case.format, 70, 600), gaussian(3, 600)
     library = library_of(Case(TARGETS["avx2"], Unscheduled(case.schedule), case.layout))
     assert error_against_terms(library.pack(weights)(x), weights, x) <= GAUSSIAN_BOUND
 
 
-@pytest.mark.parametrize("case", [case for case in one_of_each_kind(CASES) if not case.target.emulated][::3], ids=str)
+@pytest.mark.parametrize("case", WITH_INSTRUCTIONS, ids=str)
 def test_instructions_give_what_their_meanings_give(case):
     weights, x = random_weights(case.format, 150, 600), gaussian(51, 600)
     native = library_of(case).pack(weights)(x)

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from stored.making import shipped, write_gguf  # noqa: F401
 from tiny_checkpoints import tiny
-from tools import adb_script, path_from, run
+from tools import adb_script, path_from, require, run
+
+from tmac_codegen.compiler.estimating import PROGRAM
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,6 +30,8 @@ SMALLER = {
 # They need a peer, or take minutes.
 HEAVY = r"llama[._]cpp|llama-bench|tmac (run|compare)|--ggml|scripts/benchmark|-m oracle|(ablation|quality)\.py"
 HEAVY += r"|riscv|--device qemu"
+# What a command needs of the system.
+TOOLS = {r"^\s*cc ": "cc", r"--stage cycles|_cycles\.py": PROGRAM}
 
 
 def script(page, heavy):
@@ -52,6 +56,9 @@ def runs():
 @pytest.mark.parametrize("commands", list(runs()))
 @pytest.mark.usefixtures("shipped")
 def test_a_page_runs(commands, tmp_path):
+    for pattern, tool in TOOLS.items():
+        if re.search(pattern, commands, re.MULTILINE):
+            require(tool)
     for name in ("examples", "tests", "tuned_configs", "setup.cfg"):
         (tmp_path / name).symlink_to(ROOT / name)
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")

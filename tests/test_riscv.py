@@ -22,6 +22,7 @@ FORMATS = "w2g128z", "w4g32"
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
+    require("qemu-riscv64")
     return export([f"{name}:1024x4096" for name in FORMATS], tmp_path_factory.mktemp("bundle"), "riscv-v").path
 
 
