@@ -19,14 +19,15 @@ collect_ignore = ["pytorch"]  # scripts/test-torch runs those
 # Set on import, so that it holds while tests are collected, and in every process that they start.
 _home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=True)
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's, and so its cache
-    os.environ["TMAC_HOME"] = _home.name
+    # Runs that are parts of one suite can share a home, and so their kernels.
+    os.environ["TMAC_HOME"] = os.environ.get("TMAC_TEST_HOME") or _home.name
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its threads spin while other workers hold the cores
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles every module again
     # Zig takes half a minute to build each C library, and keys them on their contents, so runs share those.
     (_zig := Path(__file__).parents[1] / "build/zig-cache").mkdir(parents=True, exist_ok=True)
-    Path(_home.name, "cache").mkdir()
+    (_cache := Path(os.environ["TMAC_HOME"], "cache")).mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # Windows lets few users make links
-        Path(_home.name, "cache/zig").symlink_to(_zig)
+        (_cache / "zig").symlink_to(_zig)
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
