@@ -309,17 +309,25 @@ static void get_value(const sources *in, const piece *p, int at, lanes *value, i
   }
 }
 
+/* Four codes lie in four neighbouring bytes, so one load from each record brings them all. */
 static void gather_codes(const sources *in, const piece p, int start, lanes *codes, int fours) {
   for (int four = 0; four < fours; four++, codes += 4) {
-    const int place = start + p.item_at[four];
-    for (int i = 0; !p.planes && i < 4; i++)
-      codes[i] |= up(bits_of(byte_at(in, (place >> 3) + i), place & 7, low_mask(p.bits)), p.first_bit);
-    for (int plane = 0; p.planes && plane < p.bits; plane++) {
-      const int at = place + p.bit_at[plane];
-      const lanes byte = byte_at(in, at >> 3);
-      for (int i = 0; i < 4; i++) codes[i] |= up(bits_of(byte, (at & 7) + i, splat(1)), p.first_bit + plane);
-    }
+    const int at = start + p.item_at[four];
+    uint32_t __attribute__((vector_size(4 * LANES))) words;
+#pragma clang loop unroll(full)
+    for (int lane = 0; lane < LANES; lane++) words[lane] = *(const loose_u32 *)(in->starts[lane] + (at >> 3));
+    for (int i = 0; i < 4; i++)
+      codes[i] |= up(bits_of(__builtin_convertvector(words >> 8 * i, lanes), at & 7, low_mask(p.bits)), p.first_bit);
   }
+}
+
+static void gather_planes(const sources *in, const piece p, int start, lanes *codes, int fours) {
+  for (int plane = 0; plane < p.bits; plane++)
+    for (int four = 0, first = start + p.bit_at[plane]; four < fours; four++) {
+      const int at = first + p.item_at[four];
+      const lanes byte = byte_at(in, at >> 3);
+      for (int i = 0; i < 4; i++) codes[4 * four + i] |= up(bits_of(byte, (at & 7) + i, splat(1)), p.first_bit + plane);
+    }
 }
 
 /* A symbol may be spread over several pieces, so this reads them all. */
@@ -370,7 +378,7 @@ static int get_share(const sources *in, const layout *l, int row, int share, con
     const int start = piece_start(l, p, row);
     lanes *values = items + first_item(l, p, share);
     switch (p->field) {
-      case CODES: gather_codes(in, *p, start, values, l->inputs / 4); break;
+      case CODES: (p->planes ? gather_planes : gather_codes)(in, *p, start, values, l->inputs / 4); break;
       case FLAGS: get_flags(in, l, p, start, items); break;
       case SYMBOLS:
       case CODEBOOK:
