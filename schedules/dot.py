@@ -36,8 +36,10 @@ from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import PANEL_INPUTS, Schedule, serves
+from tmac_codegen.schedule.attention import AttentionSchedule
 
 from . import weighing
+from .attention import FewRows, Prompt
 from .expanding import expand, unpack_span
 
 STACK_BYTES = 24 << 10  # for a tile's y, its sums and its expanded codes, by an estimate that spares compiling
@@ -106,6 +108,9 @@ class DotSchedule(Schedule):
 
     def decoder(self, layout: Layout) -> Decoder:
         return cast(Decoder, self.plan(layout).decoder)
+
+    def attention(self) -> list[AttentionSchedule]:
+        return [FewRows(self.machine, self.estimated), Prompt(self.machine, self.estimated)]
 
     def define_precompute(self, layout: Layout) -> Definition:
         return quads.precompute(self.plan(layout))

@@ -64,7 +64,7 @@ def test_a_kernel_that_would_pass_the_promised_stack_is_refused(target, tokens):
     rivals = lineup(TARGETS[target], prompt.workload.format)
     usual = Kernel(rivals.target, rivals.favourite(32), rivals.layout, rivals.favourite(32).untuned(prompt))
     assert usual.builds
-    with pytest.raises(TmacError, match=r"takes \d+ KB of stack for IQ3_S, and may take 30: give it fewer"):
+    with pytest.raises(TmacError, match=r"IQ3_S: it takes \d+ KB of stack, and may take 30"):
         replace(usual, knobs=usual.knobs.but(streams=4, tokens=tokens)).object("t")
 
 

@@ -9,6 +9,7 @@ from random import Random
 from typing import TypeAlias
 
 from .workloads import Workload
+from .workloads.attention import Attention
 
 
 @dataclass(frozen=True, order=True)
@@ -26,6 +27,30 @@ class Problem:
 
     def __str__(self) -> str:
         return f"{self.workload.label}, batch {self.batch}, {self.threads} thread{'s' * (self.threads != 1)}"
+
+
+@dataclass(frozen=True, order=True)
+class AttentionProblem:
+    """Attention as it is called."""
+
+    workload: Attention
+    batch: int = 1
+    threads: int = 1
+    context: int = 4096  # keys
+
+    @property
+    def rows(self) -> int:
+        """The queries that meet each key."""
+        return self.batch * self.workload.sharing
+
+    @property
+    def operations(self) -> int:
+        cache = self.workload.cache
+        return 2 * self.batch * self.workload.heads * self.context * (cache.keys.size + cache.values.size)
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.workload.label}, batch {self.batch}, {self.context} keys, {threads}"
 
 
 Pins: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # for some knobs, the only values that they may take

@@ -13,7 +13,7 @@ from ..machines.target import Target, architecture
 from .halves import without_float16
 from .indirect import has_indirect_loads, with_indirect_loads
 from .overlapping import with_overlaps
-from .prefetching import with_prefetches
+from .prefetching import with_prefetches, with_row_prefetches
 from .stack import with_aligned_stack
 from .stopping_early import stopping_early
 
@@ -77,7 +77,7 @@ def lower(
     if elastic:
         module[symbol] = stopping_early(definition, module[symbol])
     function = with_overlaps(with_prefetches(definition, with_indirect_loads(module[symbol])))
-    module[symbol] = _with_pointers(definition, function)
+    module[symbol] = with_row_prefetches(_with_pointers(definition, function))
     module = _apply(
         module,
         loops.FlattenBuffer(),

@@ -13,9 +13,10 @@ from ..definitions.types import Expr, Index, PrimFunc, Statement
 from ..runtime.layout import Layout
 from .arguments import Access, Arguments
 from .scheduling import Loop, Scheduler
+from .steps import largest_divisor
 
 CACHE_LINE = 64
-_MARK, _TOKENS_MARK = "tmac.prefetch", "tmac.prefetch_tokens"
+_MARK, _TOKENS_MARK, _ROWS_MARK = "tmac.prefetch", "tmac.prefetch_tokens", "tmac.prefetch_rows"
 
 
 class Reads(NamedTuple):
@@ -48,6 +49,14 @@ def prefetch_tokens(sch: Scheduler, turns: Loop, part: str, held: int, span_byte
     sch.annotate(turns, _TOKENS_MARK, f"{part} {held} {span_bytes}")
 
 
+def prefetch_rows(sch: Scheduler, loop: Loop, name: str, count: int, nbytes: int) -> None:
+    """Spreads evenly, over all the turns of a loop, the prefetches of `count` rows of `nbytes`.
+
+    The kernel's arguments `{name}_ahead` and `{name}_step` say where the rows lie. Mark this loop last, too.
+    """
+    sch.annotate(loop, _ROWS_MARK, f"{name} {count} {nbytes}")
+
+
 def prefetch_call(address: Expr) -> Statement:
     return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 3, 1))
 
@@ -67,6 +76,34 @@ def with_prefetches(definition: Definition, function: PrimFunc) -> PrimFunc:
                 body = tirx.stmt_seq(calls(loop, read, *map(int, numbers)), loop.body)
                 return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
         return loop
+
+    return tvm_ffi.structural_map(function, (tirx.For, expanded))
+
+
+def with_row_prefetches(function: PrimFunc) -> PrimFunc:
+    """For a function whose arguments are pointers already."""
+    arguments = {each.name: each for each in function.params}
+    nests = [(loop, {each.loop_var for each in find_all(tirx.For, loop)}) for loop in find_all(tirx.For, function.body)]
+
+    def expanded(loop: tirx.For) -> Statement:
+        if _ROWS_MARK not in loop.annotations:
+            return loop
+        name, *numbers = str(loop.annotations[_ROWS_MARK]).split()
+        (count, nbytes), turn, turns = map(int, numbers), tirx.const(0, "int64"), 1
+        for around, _ in sorted((nest for nest in nests if loop.loop_var in nest[1]), key=lambda nest: len(nest[1])):
+            turn, turns = turn + around.loop_var * turns, turns * int(around.extent)
+        lines = range(0, nbytes, CACHE_LINE)
+        rows, shares = -(-count // turns), largest_divisor(len(lines), max(1, turns // count))  # in a turn; of a row
+        first = (
+            tirx.min(turn // shares * rows, count - rows) if turns != count * shares // rows else turn // shares * rows
+        )
+        offsets = [
+            (first + row) * arguments[f"{name}_step"] + turn % shares * (len(lines) // shares * CACHE_LINE) + line
+            for row in range(rows)
+            for line in lines[: len(lines) // shares]
+        ]
+        calls = (_prefetch_past(arguments[f"{name}_ahead"], offset) for offset in offsets)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*calls, loop.body))
 
     return tvm_ffi.structural_map(function, (tirx.For, expanded))
 

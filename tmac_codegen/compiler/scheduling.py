@@ -177,6 +177,19 @@ class Scheduler:
         places = [place for place, source in enumerate(sources) if any(map(source.same_as, arguments))]
         return [self._sch.cache_read(reader, place, "global") for place in places]
 
+    def sum_by_lanes(self, stage: str, axis: str, lanes: int) -> str:
+        """Splits a stage's sum in two. A new stage sums each `lane` over the axis, and the old one adds the lanes."""
+        *kept, _ = self._axis_names(stage)
+        _, lane = self.split(self._named_loops(stage)[axis], [None, lanes])
+        parts = self._name(self._sch.rfactor(lane, len(kept)))
+        # TVM makes the lane the first axis, and instructions have the axes that they sum over last.
+        lane_last = tirx.IndexMap.from_func(lambda lane, *rest: [*rest, lane], ndim=len(kept) + 1, index_dtype="int64")
+        *outer, lane = self._sch.get_loops(stage)
+        self.reorder(lane, *outer)
+        self._sch.transform_block_layout(stage, lane_last)
+        self._axes |= {parts: ["lane", *kept, axis], stage: [*kept, "lane"]}
+        return parts
+
     def rearrange(self, stage: Stage, order: Callable[..., dict[str, Index]]) -> None:
         """Stores and computes a stage in another order. `order` turns its last axes into new ones, by name."""
         names, count = self._axis_names(stage), order.__code__.co_argcount
@@ -245,7 +258,9 @@ class Scheduler:
         So it moves under the outputs' innermost loop of run-time length, where its size is fixed.
         """
         sch = self._sch
-        if not isinstance(sch.mod["main"].body.block.body, tirx.SeqStmt):
+        body = sch.mod["main"].body.block.body
+        is_fixed = all(isinstance(loop.extent, tirx.IntImm) for loop in find_all(tirx.For, body))
+        if is_fixed or not isinstance(body, tirx.SeqStmt):
             return
         outputs = sch.get_output_blocks("root")
         if len({self._get(sch.get_loops(output)[0]) for output in outputs}) > 1:

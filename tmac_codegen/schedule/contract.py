@@ -14,6 +14,7 @@ from ..runtime.formats import Format
 from ..runtime.layout import Layout
 from ..targets import Target
 from . import checks
+from .attention import AttentionSchedule
 from .tunable import Tunable
 
 PROMPT = 32  # tokens, from which a batch may be blocked over its inputs
@@ -78,6 +79,10 @@ class Schedule(Tunable[Problem]):
         `planning.registry.rank` has the rule. Lookup gives 0, so that any schedule that starts at 1 comes before it.
         """
         return None
+
+    def attention(self) -> Sequence[AttentionSchedule]:
+        """The schedules for attention on its machine. A target takes those of its default schedule for Q8_0."""
+        return []
 
     def define_precompute(self, layout: Layout) -> Definition:
         return tables.precompute(layout)

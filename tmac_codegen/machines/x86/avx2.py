@@ -51,6 +51,13 @@ def vpdpbusd(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(f"int32x{lanes}", name, sums, unsigned, signed)
 
 
+def vpdpwssd(sums: Expr, first: Expr, second: Expr) -> Expr:
+    """VNNI, at either width. It multiplies 16-bit numbers, and adds each two neighbouring products to a 32-bit sum."""
+    lanes = sums.ty.dtype.lanes
+    first, second = (tirx.reinterpret(f"int16x{2 * lanes}", each) for each in (first, second))
+    return tirx.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", sums, first, second)
+
+
 def tables_by_packing(count: int, packssdw: str, packuswb: str) -> Instruction:
     """Builds one table in each 16 bytes of a vector, with the packs for that width."""
 
@@ -188,6 +195,16 @@ def multiply_quad(lanes: int) -> Instruction:
     return meanings.dot(f"vnni_multiply_quad{lanes}", 16, 1, False, code)
 
 
+def multiply_shorts(lanes: int) -> Instruction:
+    """With VNNI, on vectors of `lanes` sums."""
+
+    def code(sums: Tensor, codes: Tensor, q: Tensor) -> Iterator[Expr]:
+        for row in range(0, 16, lanes):
+            yield vpdpwssd(load(sums, row, lanes), load(codes, 2 * row, 2 * lanes), as_words(load(q, 0, 2), lanes))
+
+    return meanings.multiply_shorts(f"vnni_multiply_shorts{lanes}", 16, code)
+
+
 def _look_up_codebook(values: Tensor, indices: Tensor, codebook: Tensor) -> Iterator[Expr]:
     for at in (0, 32):
         yield load(values, at, 32) + vpshufb(load(codebook, 0, 16), load(indices, at, 32) & splat(15, "uint8", 32))
@@ -239,4 +256,13 @@ AVX2 = Machine(
     ),
     weigh_totals=meanings.weigh_totals("avx2_weigh_totals", 16, 2, _weigh_totals),
 )
-AVX_VNNI = replace(AVX2, dot=Dot(CODES, multiply_quad(8), AVX2.dot.look_up_codebook, long_lookup=AVX2.dot.long_lookup))
+AVX_VNNI = replace(
+    AVX2,
+    dot=Dot(
+        CODES,
+        multiply_quad(8),
+        AVX2.dot.look_up_codebook,
+        multiply_shorts=multiply_shorts(8),
+        long_lookup=AVX2.dot.long_lookup,
+    ),
+)

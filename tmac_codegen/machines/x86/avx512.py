@@ -16,7 +16,7 @@ from ...runtime.layout import Layout
 from .. import meanings, portable
 from ..instruction import Instruction, as_words, constant_bytes, load, named, repeated, settled, splat
 from ..machine import Dot, LongLookup, Lookup, Machine
-from .avx2 import AVX2, CODES, multiply_quad, tables_by_packing, vpdpbusd
+from .avx2 import AVX2, CODES, multiply_quad, multiply_shorts, tables_by_packing, vpdpbusd, vpdpwssd
 
 
 def vpshufb(table: Expr, index: Expr) -> Expr:
@@ -33,12 +33,6 @@ def vpermb(table: Expr, index: Expr) -> Expr:
 def vpermi2b(first: Expr, second: Expr, index: Expr) -> Expr:
     """Looks up 64 indices in two 64-byte tables, one after the other."""
     return tirx.call_llvm_pure_intrin("uint8x64", "llvm.x86.avx512.vpermi2var.qi.512", first, index, second)
-
-
-def vpdpwssd(sums: Expr, first: Expr, second: Expr) -> Expr:
-    """Multiplies 16-bit numbers, and adds each two neighbouring products to a 32-bit sum."""
-    first, second = (tirx.reinterpret("int16x32", each) for each in (first, second))
-    return tirx.call_llvm_pure_intrin("int32x16", "llvm.x86.avx512.vpdpwssd.512", sums, first, second)
 
 
 @functools.cache
@@ -140,6 +134,7 @@ AVX512_VNNI = Machine(
         CODES,
         multiply_quad(16),
         meanings.look_up_codebook("avx512_look_up_codebook", 16, _look_up_codebook),
+        multiply_shorts=multiply_shorts(16),
         long_lookup=AVX2.dot.long_lookup,
     ),
     weigh_totals=meanings.weigh_totals("avx512_weigh_totals", 16, 2, _weigh_totals),
