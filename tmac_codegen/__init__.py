@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .converting import convert
     from .exporting.bundle import export
-    from .exporting.jit import linear
+    from .exporting.jit import attention, linear
     from .exporting.prim_funcs import prim_funcs
     from .models import read_model
     from .pytorch import from_pretrained, swap_linear_layers
@@ -22,6 +22,7 @@ __all__ = [
     "Group",
     "QuantizedWeights",
     "TmacError",
+    "attention",
     "convert",
     "export",
     "from_pretrained",
@@ -35,6 +36,7 @@ __all__ = [
 
 # Imported on first use, so that the runtime loads no TVM, and `tmac run` no numpy.
 _MODULES = dict.fromkeys(("Format", "Grid", "Group", "QuantizedWeights", "TmacError"), ".runtime") | {
+    "attention": ".exporting.jit",
     "convert": ".converting",
     "export": ".exporting.bundle",
     "from_pretrained": ".pytorch",

@@ -11,6 +11,8 @@ from typing import TypeAlias
 from .workloads import Workload
 from .workloads.attention import Attention
 
+USUAL_CONTEXT = 4096
+
 
 @dataclass(frozen=True, order=True)
 class Problem:
@@ -19,6 +21,11 @@ class Problem:
     workload: Workload
     batch: int = 1
     threads: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        """Those that a call reads from memory."""
+        return self.workload.nbytes
 
     @property
     def operations(self) -> int:
@@ -36,12 +43,17 @@ class AttentionProblem:
     workload: Attention
     batch: int = 1
     threads: int = 1
-    context: int = 4096  # keys
+    context: int = USUAL_CONTEXT  # keys
 
     @property
     def rows(self) -> int:
         """The queries that meet each key."""
         return self.batch * self.workload.sharing
+
+    @property
+    def nbytes(self) -> int:
+        """Those that a call reads from memory."""
+        return self.context * self.workload.nbytes
 
     @property
     def operations(self) -> int:
@@ -53,6 +65,7 @@ class AttentionProblem:
         return f"{self.workload.label}, batch {self.batch}, {self.context} keys, {threads}"
 
 
+AnyProblem: TypeAlias = Problem | AttentionProblem
 Pins: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # for some knobs, the only values that they may take
 
 

@@ -36,17 +36,19 @@ class Operands:
 
     def pass_of(self, library: Loaded) -> Pass:
         process, call = self.ring.process, self.call
-        assert call.mask is not None
-        attention = process.holding(bytes(library.find_attention(call.cache)))
-        q, mask, y = map(process.holding, (call.q, call.mask, np.full(call.shape, np.nan, np.float32)))
-        places = [
-            {"q": q, "mask": mask, "y": y, "k": start, "v": start + call.k.nbytes} for start in self.ring.starts
-        ]
-        heads = [process.holding(bytes(call.described(each))) for each in places]
+        attention, y = (
+            process.holding(bytes(library.find_attention(call.cache))),
+            np.full(call.shape, np.nan, np.float32),
+        )
+        places = {
+            name: process.holding(array) for name, array in (call.arrays | {"y": y}).items() if name not in ("k", "v")
+        }
+        caches = ({"k": start, "v": start + call.k.nbytes} for start in self.ring.starts)
+        heads = [process.holding(bytes(call.described({**places, **each}))) for each in caches]
         size = process.call(library.function("attention_workspace_size"), attention, heads[0], self._threads)
         rest = self._threads, process.allocate(size), size, process.pool_for(self._threads)
         calls = [(library.function("attend"), attention, each, *rest) for each in heads]
-        return Pass(process, calls, y, int(np.prod(call.shape[1:])), self, library, places)
+        return Pass(process, calls, places["y"], int(np.prod(call.shape[1:])), self, library, places)
 
     def judge(self, output: NDArray[np.float32]) -> Verdict:
         return judge(output[self._tokens], self._right) if np.isfinite(output).all() else Verdict(np.inf, False)
@@ -54,7 +56,7 @@ class Operands:
 
 @functools.lru_cache(1)
 def _sample(problem: AttentionProblem) -> tuple[Call, NDArray[np.int64], NDArray[np.float64]]:
-    call = sample(problem.workload, problem.batch, problem.context)
+    call = sample(problem.workload, problem.batch, problem.context).dense()
     tokens = np.unique(np.linspace(0, problem.batch - 1, _JUDGED).astype(np.int64))
     assert call.mask is not None
     some = call._replace(q=call.q[:, tokens], mask=call.mask[:, tokens], shape=(len(tokens), *call.shape[1:]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..knobs import Problem
+from ..knobs import AnyProblem, Problem
 from ..runtime import store
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
@@ -23,7 +23,7 @@ _PATIENCE = 60  # seconds
 
 @dataclass(frozen=True)
 class Result:
-    problem: Problem
+    problem: AnyProblem
     nmse: float
     passed: bool
     weights: str = ""  # which of the bundle's packed layers were run, if it was not a sample

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..knobs import Problem
+from ..knobs import AnyProblem
 from ..runtime import cpu
 from ..runtime.cpu import Processor
 from ..runtime.errors import TmacError
@@ -36,7 +36,7 @@ class Device(ABC):
     may_overheat = False
     spare = 0  # how many more devices its address could have reached
 
-    def time(self, problem: Problem, libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
+    def time(self, problem: AnyProblem, libraries: Sequence[Files], rounds: int) -> NDArray[np.float64]:
         """Verifies each library, then times them in turn. Returns (libraries, rounds) seconds for one call.
 
         The first library must be known to work. After Wrong, Crashed or TimeoutError, the device can still be used.

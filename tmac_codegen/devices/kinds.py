@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..knobs import Problem
+from ..knobs import AnyProblem, AttentionProblem, Problem
 from ..workloads.reference import Verdict
-from . import products
+from . import attention, products
 from .process import Process
 from .remote_library import Loaded
 from .ring import Copies, Pass
@@ -29,7 +29,7 @@ class Check(Protocol):
     """One kernel of a library. It can be pickled, and as a string it names its problem, schedule and knobs."""
 
     @property
-    def problem(self) -> Problem: ...
+    def problem(self) -> AnyProblem: ...
 
     def run(self, library: Loaded, quick: bool) -> Verdict: ...
 
@@ -40,8 +40,11 @@ class Kind(NamedTuple):
     checks: Callable[[Loaded], Iterable[Check]]  # of all the library's kernels of this kind that its CPU would use
 
 
-KINDS = {Problem: Kind(products.copies, products.Operands, products.checks)}
+KINDS = {
+    Problem: Kind(products.copies, products.Operands, products.checks),
+    AttentionProblem: Kind(attention.copies, attention.Operands, attention.checks),
+}
 
 
-def kind_of(problem: Problem) -> Kind:
+def kind_of(problem: AnyProblem) -> Kind:
     return KINDS[type(problem)]

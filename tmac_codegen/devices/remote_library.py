@@ -1,6 +1,8 @@
 """A bundle that is loaded into a runner."""
 
+import contextlib
 import json
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..runtime import store
 from ..runtime.abi import CFile, CLayer, CSource, CStored
+from ..runtime.attention import Call, CAttention
+from ..runtime.caches import Cache
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
 from ..runtime.layout import Layout
@@ -45,7 +49,13 @@ class RemoteLibrary:
             error = self.call("find", runner.holding(f"{entry['format']}\0".encode()), 1, 1, 1, layer) & 0xFF
             if not error and self.runner.text(self.call("target", layer)) == entry["target"]:
                 self.entries[Layout.from_json(entry["layout"]).format] = entry
-        if not self.entries:
+        self.caches: dict[Cache, dict[str, Any]] = {}
+        for entry in self.manifest.get("attention", []):
+            with contextlib.suppress(TmacError):
+                (target,) = struct.unpack_from("<q", self.find_attention(cache := Cache.from_json(entry["cache"])))
+                if runner.text(target) == entry["target"]:
+                    self.caches[cache] = entry
+        if not (self.entries or self.caches):
             raise TmacError(f"the device lacks the instructions of {' and '.join(self.manifest['targets'])}")
         self.layouts = {format: Layout.from_json(entry["layout"]) for format, entry in self.entries.items()}
 
@@ -92,6 +102,27 @@ class RemoteLibrary:
 
     def pack(self, weights: QuantizedWeights, bias: ArrayLike | None = None) -> Callable[..., NDArray[np.float32]]:
         return self.layer(self.packed(weights, bias))
+
+    def find_attention(self, cache: Cache) -> bytes:
+        found = self.runner.holding(bytes(CAttention()))
+        keys, values = (
+            (self.runner.holding(f"{rows.type}\0".encode()), rows.size) for rows in (cache.keys, cache.values)
+        )
+        self.check("find_attention", *keys, *values, found)
+        return bytes(found.read())
+
+    def attend(self, call: Call, threads: int = 1) -> NDArray[np.float32]:
+        runner, call = self.runner, call.dense()
+        places = {name: runner.holding(array) for name, array in call.arrays.items()}
+        places["y"] = runner.allocate(4 * int(np.prod(call.shape)))
+        operands = (
+            runner.holding(self.find_attention(call.cache)),
+            runner.holding(bytes(call.described(places))),
+            threads,
+        )
+        room = runner.allocate(self.call("attention_workspace_size", *operands))
+        self.check("attend", *operands, room, room.size, runner.pool)
+        return np.frombuffer(places["y"].read(), np.float32).reshape(call.shape)
 
     def _uploaded(self, packed: Packed) -> RemotePacked:
         layout = self.layouts[packed.layout.format]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..knobs import Problem
+from ..knobs import AnyProblem
 from ..workloads.reference import Wrong
 from .kinds import Operands, kind_of
 from .pinning import Pin, while_pinned
@@ -27,12 +27,12 @@ class Rig:
         self, process: Process, load: Callable[[Files], Loaded], pin: Pin | None, cores: Sequence[int], cache_bytes: int
     ) -> None:
         self._process, self._load, self._pin, self._cores, self._cache_bytes = process, load, pin, cores, cache_bytes
-        self._made_for: tuple[Problem, Files] | None = None
+        self._made_for: tuple[AnyProblem, Files] | None = None
         self._operands: Operands | None = None
         self._passes: list[tuple[Loaded, Pass]] = []
         self._threads, self._pass_seconds = 1, 0.0
 
-    def prepare(self, problem: Problem, libraries: Sequence[Files]) -> float:
+    def prepare(self, problem: AnyProblem, libraries: Sequence[Files]) -> float:
         """Loads the libraries, but runs only the first, which is trusted. Returns the seconds of a pass of it."""
         self._passes, loaded = [], [self._load(files) for files in libraries]
         if not self._operands or self._made_for != (problem, libraries[0]):

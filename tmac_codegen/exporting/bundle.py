@@ -1,5 +1,7 @@
 """`export`: workloads in, a checked bundle out."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +13,20 @@ from ..library.linking import link
 from ..llama_cpp.exported import Plugin
 from ..models.ggml_types import TYPES, WIDENED
 from ..planning import choosing
+from ..planning.attention import AttentionEntry, attention_entries
 from ..planning.contents import Entry
 from ..planning.leftovers import LARGEST_TILE
 from ..planning.registry import Wanted, find_schedule, lineup
 from ..planning.selection import Named, Selection, select
 from ..runtime import cpu
+from ..runtime.caches import CACHE_TYPES
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.formats import GGUF_TYPES
 from ..runtime.manifest import WEIGHTS_NAME
 from ..schedule import Schedule
 from ..targets import Target, bundle_targets
+from ..workloads.attention import Attention
 from . import folder, model_weights
 
 
@@ -34,6 +39,7 @@ class Bundle:
     selection: Selection
     unchecked: Sequence[str]  # targets whose kernels could not be run here
     rounding: model_weights.Rounding | None = None  # if dense weights were rounded and packed
+    attention: Sequence[AttentionEntry] = ()
 
     @property
     def gguf_types(self) -> list[str]:
@@ -77,19 +83,24 @@ def export(
     if schedule:  # a fallback that it doesn't serve is left out
         served = [each for each in targets if each.name in find_schedule(schedule).targets]
         targets = served or targets
-    entries, unchecked, wanted = [], [], Wanted(schedule, pins_of(knobs), memory)
+    attention = _in_every_type(selection.attention) if plugin else selection.attention
+    entries, attention_kernels, unchecked, wanted = [], [], [], Wanted(schedule, pins_of(knobs), memory)
     for workload in selection.layers:  # a pin needs to fit only the longest batches
         lineup(targets[0], workload.format, wanted).require_pins_to_fit(Problem(workload, LARGEST_TILE))
     for each, known in zip(targets, choosing.winners(targets, tuned_for, target != "host"), strict=True):
         own = choosing.entries(
             selection.layers, each, known, wanted if each is targets[0] else replace(wanted, pins=())
         )
+        # Pins are for the layers, if there are any.
+        attending = attention_entries(attention, each, known, () if own or each is not targets[0] else wanted.pins)
         if (twin := replace(each, system=cpu.SYSTEM)).runs_here:  # the same kernels, linked for this system
-            verify(link([replace(entry, target=twin) for entry in own], name, static=False), wanted.is_experiment)
+            twins = [replace(entry, target=twin) for entry in own], [replace(entry, target=twin) for entry in attending]
+            verify(link([*twins[0], *twins[1]], name, static=False), wanted.is_experiment)
         else:
             unchecked.append(each.name)
         entries += own
-    files = link(entries, name)
+        attention_kernels += attending
+    files = link([*entries, *attention_kernels], name)
     files |= folder.companions(name, targets[0])
     written_later = [WEIGHTS_NAME] * weights + ([plugin.name] if plugin else [])
     rounding = None
@@ -103,4 +114,13 @@ def export(
             )
         if plugin:
             plugin.write(draft, selection.models[0][0] if weights else None)
-    return Bundle(Path(output), entries, selection, unchecked, rounding)
+    return Bundle(Path(output), entries, selection, unchecked, rounding, attention_kernels)
+
+
+def _in_every_type(workloads: Iterable[Attention]) -> Iterable[Attention]:
+    """llama.cpp's user chooses the cache's type at run time, and a bundle can't build kernels then."""
+    found = set(workloads)
+    for workload, type in itertools.product(list(found), CACHE_TYPES):
+        with contextlib.suppress(TmacError):  # the head is no whole number of blocks
+            found.add(workload.in_type(type))
+    return found

@@ -1,19 +1,23 @@
-"""`linear`: a layer for this CPU, built on demand. When the cache has it, TVM is never imported."""
+"""`linear` and `attention`: kernels for this CPU, built on demand. When the cache has them, TVM is never imported."""
 
 import functools
 from pathlib import Path
+from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ..planning import records, registry
 from ..planning.registry import DEFAULTS, Wanted
 from ..runtime import cpu, manifest
+from ..runtime.attention import Call
 from ..runtime.layer import Layer
 from ..runtime.library import Library, require_quantized
 from ..runtime.weights import QuantizedWeights
 from ..storage.cache import cached, code_digest, edited_while_running, generator_files
 from ..targets import Target, find_target
 from ..workloads import Workload
+from ..workloads.attention import Attention
 
 
 def linear(weights: QuantizedWeights, bias: ArrayLike | None = None, *, memory: float | None = None) -> Layer:
@@ -23,13 +27,19 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None, *, memory: 
     return library_for(workload, wanted=Wanted(memory=memory)).pack(weights, bias)
 
 
-def library_for(workload: Workload, target: str = "host", wanted: Wanted = DEFAULTS) -> Library:
+def attention(*operands: Any, threads: int | None = None, **options: Any) -> NDArray[np.float32]:
+    """`attention(q, k, v, mask=None, ...)`, with the best known kernels for this CPU. See `runtime.attention.Call.of`."""
+    call = Call.of(*operands, **options)
+    return library_for(Attention(call.cache, call.q.shape[2], call.k.shape[2])).attend(call, threads)
+
+
+def library_for(workload: Workload | Attention, target: str = "host", wanted: Wanted = DEFAULTS) -> Library:
     if wanted.is_experiment:
         return Library.in_memory(files_for(workload, target, wanted))
     return _library(workload, find_target(target), wanted.memory, _state_of_logs())
 
 
-def files_for(workload: Workload, target: str = "host", wanted: Wanted = DEFAULTS) -> dict[str, bytes]:
+def files_for(workload: Workload | Attention, target: str = "host", wanted: Wanted = DEFAULTS) -> dict[str, bytes]:
     """A library's files. A schedule that is asked for is always run, since it may depend on anything."""
     if wanted.is_experiment:
         return _build(workload, find_target(target), wanted)
@@ -47,11 +57,13 @@ def _state_of_logs() -> object:
 
 
 @functools.lru_cache(256)
-def _library(workload: Workload, target: Target, memory: float | None, logs: object) -> Library:
+def _library(workload: Workload | Attention, target: Target, memory: float | None, logs: object) -> Library:
     return Library.in_memory(_default_files(workload, target, memory, logs))
 
 
-def _default_files(workload: Workload, target: Target, memory: float | None, logs: object) -> dict[str, bytes]:
+def _default_files(
+    workload: Workload | Attention, target: Target, memory: float | None, logs: object
+) -> dict[str, bytes]:
     """Scheduling needs TVM, so the whole library is cached under the code of all that could change its kernels."""
     shared, (schedules, paths) = manifest.library_names("tmac", target.triple)[1], _schedules()
 
@@ -71,12 +83,16 @@ def _schedules() -> tuple[object, list[Path]]:
     return (entry_points, code_digest(paths)), [*paths, *generator_files()]
 
 
-def _build(workload: Workload, target: Target, wanted: Wanted) -> dict[str, bytes]:
+def _build(workload: Workload | Attention, target: Target, wanted: Wanted) -> dict[str, bytes]:
     from ..devices import checking
     from ..library import linking
     from ..planning import choosing
+    from ..planning.attention import attention_entries
 
-    entries = choosing.entries([workload], target, choosing.winners([target])[0], wanted)
-    files = linking.link(entries, "tmac", static=False)
+    (known,) = choosing.winners([target])
+    if isinstance(workload, Attention):
+        files = linking.link(attention_entries([workload], target, known, wanted.pins), "tmac", static=False)
+    else:
+        files = linking.link(choosing.entries([workload], target, known, wanted), "tmac", static=False)
     checking.verify(files, apart=wanted.is_experiment)
     return files

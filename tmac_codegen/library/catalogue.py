@@ -6,13 +6,16 @@ from typing import get_args
 import numpy as np
 
 from ..models.ggml_types import TYPES, WIDENED
+from ..planning.attention import AttentionEntry
 from ..planning.contents import Choice, Entry
 from ..planning.kernels import Kernel
+from ..planning.programs import Program
 from ..planning.stretches import driver_choices
 from ..runtime.errors import TmacError
 from ..runtime.formats import GGUF_TYPES, Format
 from ..runtime.layout import Axis, Field, Layout, Piece, Table
 from ..storage.home import digest
+from ..targets import Target
 from .initialisers import braces, struct
 
 _MOST_ROWS, _LONGEST_SPAN = 64, 512  # the driver's buffers
@@ -21,14 +24,18 @@ _FROM_LAYOUT = "rows", "inputs", "span", "spans", "record_bytes", "run"
 
 
 class Catalogue:
-    def __init__(self, entries: Sequence[Entry], prefix: str) -> None:
-        self.kernels: dict[str, Kernel] = {}
-        self._prefix, self._names, self._lines = prefix, dict[str, str](), ['#include "catalogue.h"']
+    def __init__(self, entries: Sequence[Entry], prefix: str, attention: Sequence[AttentionEntry] = ()) -> None:
+        self.kernels: dict[str, Program] = {}
+        self._prefix, self._names, self._lines = prefix, dict[str, str](), ['#include "attention.h"']
         formats = {entry.layout.format for entry in entries}
-        rows = ", ".join(self._entry(entry, _names(entry.layout.format, formats)) for entry in entries)
+        self._list("entry", [self._entry(entry, _names(entry.layout.format, formats)) for entry in entries], "")
+        self._list("attention_entry", list(map(self._attention, attention)), "attention_")
+
+    def _list(self, kind: str, rows: Sequence[str], stem: str) -> None:
+        """C has no empty arrays."""
         self._lines += [
-            f"const entry {prefix}_entries[] = {{{rows}}};",
-            f"const int {prefix}_entry_count = {len(entries)};",
+            f"const {kind} {self._prefix}_{stem}entries[] = {braces(*rows or [braces(0)])};",
+            f"const int {self._prefix}_{stem}entry_count = {len(rows)};",
         ]
 
     @property
@@ -51,10 +58,30 @@ class Catalogue:
         return braces(
             self._array("const char *", [*(f'"{name}"' for name in names), 0]),
             f'"{entry.target.name}"',
-            " | ".join(f"HAS_{feature.upper()}" for feature in sorted(entry.target.features)) or 0,
+            _features(entry.target),
             self._layout(entry.layout),
             len(plans),
             self._array("plan", plans),
+        )
+
+    def _attention(self, entry: AttentionEntry) -> str:
+        choices, keys, values = [], entry.cache.keys, entry.cache.values
+        for choice in entry.choices:
+            kernels = entry.kernels(choice)
+            symbols = {part: self._declare(kernel, "attention_kernels", part) for part, kernel in kernels.items()}
+            sizes = {name: choice.knobs[name] for name in ("rows", "keys", "panel")}
+            choices.append(struct(first_rows=choice.rows, rows_last=choice.schedule.rows_last, **sizes, **symbols))
+        return struct(
+            key_type=f'"{keys.type}"',
+            value_type=f'"{values.type}"',
+            key_size=keys.size,
+            value_size=values.size,
+            key_bytes=keys.nbytes,
+            value_bytes=values.nbytes,
+            target=f'"{entry.target.name}"',
+            features=_features(entry.target),
+            choice_count=len(choices),
+            choices=self._array("attention_kernels", choices),
         )
 
     def _choice(self, entry: Entry, choice: Choice, left_over: Sequence[int]) -> str:
@@ -65,12 +92,12 @@ class Catalogue:
         assert kernel.knobs is not None
         name = f"kernel_{kernel.key}"
         if kernel.key not in self.kernels:
-            run = self._declare(kernel, "kernel")
+            run = self._declare(kernel, "kernel", "run")
             plainest = self._kernel(kernel.plainest)
             precompute = kernel.precompute
             tables = braces(
                 f"0x{digest(precompute.key)[:16]}ull",
-                self._declare(precompute, "tables"),
+                self._declare(precompute, "tables", "run"),
                 kernel.span_bytes,
             )
             constants = self._array("uint32_t", np.frombuffer(kernel.constants, "<u4")) if kernel.constants else 0
@@ -79,11 +106,11 @@ class Catalogue:
             self._lines.append(f"static const kernel {name} = {braces(*fields)};")
         return f"&{name}"
 
-    def _declare(self, kernel: Kernel, owner: str) -> str:
+    def _declare(self, kernel: Program, owner: str, field: str) -> str:
         symbol = kernel.symbol(self._prefix)
         if kernel.key not in self.kernels:
             self.kernels[kernel.key] = kernel
-            self._lines.append(f"extern __typeof__(*(({owner} *)0)->run) {symbol};")
+            self._lines.append(f"extern __typeof__(*(({owner} *)0)->{field}) {symbol};")
         return symbol
 
     def _layout(self, layout: Layout) -> str:
@@ -153,6 +180,10 @@ class Catalogue:
         places = np.resize(rows, layout.rows), items[::4] if apart else items, bits
         fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
         return braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))
+
+
+def _features(target: Target) -> str:
+    return " | ".join(f"HAS_{feature.upper()}" for feature in sorted(target.features)) or "0"
 
 
 def _names(format: Format, in_bundle: set[Format]) -> list[str]:

@@ -30,6 +30,10 @@ _MAX_NAME = 65535  # the specification's limit for a key
 _MAX_ITEMS = 1 << 23  # far more than any vocabulary, and few enough to step through in seconds
 
 
+_WHOLE = GGUFValueType.UINT32, GGUFValueType.INT32
+_MAX_LAYERS = 4096
+
+
 class _Header(GGUFReader):
     """The library's reader, changed in three ways.
 
@@ -92,6 +96,19 @@ class _Header(GGUFReader):
         value = field.contents() if field and field.data else default
         return value if isinstance(value, int) else default
 
+    def settings(self) -> dict[str, list[int]]:
+        """Each is a number, or an array with one for each layer. Their keys start with the architecture's name."""
+        found = {}
+        for key, field in self.fields.items():
+            offset = field.offset + sum(part.nbytes for part in field.parts)
+            if field.types == [GGUFValueType.ARRAY] and self._get(offset, np.uint32)[0] in _WHOLE:
+                values = self._get(offset + 12, np.int32, min(int(self._get(offset + 4, np.uint64)[0]), _MAX_LAYERS))
+            else:
+                values = np.array([field.contents()] if field.data and field.types[0] in _WHOLE else [])
+            if values.size:
+                found[key.partition(".")[2]] = values.tolist()
+        return found
+
     def names(self, key: str) -> list[str]:
         """An array of strings, whose sizes were checked as it was stepped over."""
         field = self.get_field(key)
@@ -116,6 +133,7 @@ class GgufFile:
     part: int  # from 0
     parts: int
     rotated: set[str]  # the tensors, in any part, whose inputs llama.cpp rotates
+    settings: dict[str, list[int]]  # the architecture's whole numbers, such as `attention.head_count`
 
 
 def open_gguf(file: Path) -> GgufFile:
@@ -142,7 +160,7 @@ def open_gguf(file: Path) -> GgufFile:
             )
     part, parts = header.number(Keys.Split.LLM_KV_SPLIT_NO, 0), header.number(Keys.Split.LLM_KV_SPLIT_COUNT, 1)
     parts = max(parts, 1)  # merging parts leaves a count of 0
-    return GgufFile([tensor for _, tensor in placed], part, parts, rotated)
+    return GgufFile([tensor for _, tensor in placed], part, parts, rotated, header.settings())
 
 
 def _is_early_bonsai(header: _Header) -> bool:

@@ -1,15 +1,27 @@
 """Attention's kernels, and the choice among them for each number of rows."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from ..compiler.scheduling import Scheduler
 from ..definitions.attention.operands import Tile
 from ..definitions.definition import Definition
-from ..knobs import Knobs
+from ..knobs import AttentionProblem, Knobs, Pins, pins_text
 from ..runtime.caches import Cache
+from ..runtime.errors import TmacError
+from ..runtime.formats import Format
 from ..schedule.attention import AttentionSchedule
+from ..storage.home import digest
+from ..targets import Target
+from ..workloads.attention import Attention
+from .choosing import Winner
 from .programs import Program, Role
+from .records import source_of
+from .registry import lineup, pinned
 
+_MANY_ROWS = 64  # from which the same knobs suit any number
 MOST_STACK = 30 << 10  # tmac.h promises 32 KB, and the driver needs the rest
 
 
@@ -41,6 +53,10 @@ class AttentionKernel(Program):
         return sch
 
 
+def kernels_of(target: Target, cache: Cache, schedule: AttentionSchedule, knobs: Knobs) -> dict[str, AttentionKernel]:
+    return {part: AttentionKernel(target, schedule, cache, knobs, part) for part in schedule.parts()}
+
+
 @dataclass(frozen=True)
 class AttentionChoice:
     """Serves key heads from so many `rows` up to the next choice's."""
@@ -60,17 +76,16 @@ class AttentionLineup:
     schedules: tuple[AttentionSchedule, ...]
 
     layout_name = "cache"  # in records. It is read as it lies.
+    rows = 1  # of a block of that layout
 
     def favourite_for(self, problem: AttentionProblem) -> AttentionSchedule:
         started = (schedule for schedule in self.schedules if schedule.first_rows() <= problem.rows)
         return max(started, key=lambda schedule: schedule.first_rows(), default=self.schedules[0])
 
-    def kernels(self, schedule: AttentionSchedule, knobs: Knobs) -> dict[str, AttentionKernel]:
-        return {part: AttentionKernel(self.target, schedule, self.cache, knobs, part) for part in schedule.parts()}
-
     def source(self, schedule: AttentionSchedule, knobs: Knobs) -> str:
         """What a tuning record knows them by. No kernel is shared by all knobs."""
-        return source_of([], digest(*(kernel.code_digest for kernel in self.kernels(schedule, knobs).values())))
+        kernels = kernels_of(self.target, self.cache, schedule, knobs).values()
+        return source_of([], digest(*(kernel.code_digest for kernel in kernels)))
 
     def choose(self, problem: AttentionProblem, known: Sequence[Winner]) -> AttentionChoice:
         """The latest winner for the same cache and as many rows, or else the heuristic."""
@@ -102,22 +117,19 @@ def attention_lineup(target: Target, cache: Cache, pins: Pins = ()) -> Attention
 class AttentionEntry:
     """One kind of cache on one target. Its choices suit some groupings of heads, and are right for any."""
 
-    lineup: AttentionLineup
+    target: Target
+    cache: Cache
     choices: Sequence[AttentionChoice]
 
-    @property
-    def target(self) -> Target:
-        return self.lineup.target
-
-    def on(self, target: Target) -> "AttentionEntry":
-        return replace(self, lineup=replace(self.lineup, target=target))
+    def kernels(self, choice: AttentionChoice) -> dict[str, AttentionKernel]:
+        return kernels_of(self.target, self.cache, choice.schedule, choice.knobs)
 
     def to_json(self) -> dict[str, Any]:
         kernels = [
             {"from_rows": each.rows, "schedule": each.schedule.name, "knobs": dict(each.knobs), "origin": each.origin}
             for each in self.choices
         ]
-        described = {"cache": asdict(self.lineup.cache), "target": self.target.name}
+        described = {"cache": asdict(self.cache), "target": self.target.name}
         return described | {"features": sorted(self.target.features), "kernels": kernels}
 
 
@@ -132,5 +144,5 @@ def attention_entries(
                 problems[workload.sharing * batch] = AttentionProblem(workload, batch)
         choices = (rivals.choose(problems[rows], known) for rows in sorted(problems))
         runs = itertools.groupby(choices, lambda choice: replace(choice, rows=0))
-        entries.append(AttentionEntry(rivals, [next(run) for _, run in runs]))
+        entries.append(AttentionEntry(target, cache, [next(run) for _, run in runs]))
     return entries

@@ -27,6 +27,10 @@ class Winner:
     record: Record
     shipped: bool
 
+    @property
+    def origin(self) -> str:
+        return f"{'shipped' if self.shipped else 'your'} results for {self.record.cpu}"
+
 
 def winners(
     targets: Sequence[Target], tuned_for: str | None = None, any_cpu: bool = False, here: str | None = None
@@ -125,9 +129,7 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
     usable = {winner: knobs for winner, knobs in usable.items() if winner.record.layout == layout.name} or usable
     if not usable:
         schedule = rivals.favourite(problem.batch)
-        return Choice(
-            problem.batch, schedule, schedule.untuned(problem), "heuristic" + ", estimated" * schedule.estimated
-        )
+        return Choice(problem.batch, schedule, schedule.untuned(problem), schedule.untuned_origin)
 
     def source(winner: Winner) -> str | None:
         try:
@@ -140,8 +142,7 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
     nearest = next((winner for winner in closest if winner.record.source == source(winner)), closest[0])
     if source(nearest) is None:
         return choose(problem, rivals, [winner for winner in known if winner is not nearest])
-    record = nearest.record
-    origin = f"{'shipped' if nearest.shipped else 'your'} results for {record.cpu}"
+    record, origin = nearest.record, nearest.origin
     if (record.problem.workload, record.problem.threads) != (problem.workload, problem.threads):
         origin += f", borrowed from {record.problem}"
     if record.source != source(nearest):

@@ -101,9 +101,7 @@ class Program(ABC):
     def _within_stack(self, module: Module, most: int) -> Module:
         """Only the assembly tells, since LLVM keeps what it takes out of the loops on the stack."""
         if most and (taken := architecture(self.target.arch).frame(module.inspect_source("asm"))) > most:
-            raise self._refusal(
-                f"it takes {taken / 1024:.0f} KB of stack, and may take {most >> 10}"
-            )
+            raise self._refusal(f"it takes {taken / 1024:.0f} KB of stack, and may take {most >> 10}")
         return module
 
     def _refusal(self, cause: str) -> TmacError:

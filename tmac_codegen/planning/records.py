@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ..knobs import Knobs, Problem
+from ..knobs import AnyProblem, AttentionProblem, Knobs, Problem
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
 from ..storage.home import digest, records_folder
 from ..workloads import Workload
+from ..workloads.attention import Attention
 
-VERSION = 2  # the latest. A record has the least that its format needs.
+VERSION = 3  # the latest. A record has the least that its format needs.
 LOG_NAME = "trials.jsonl"
 
 # "best" is the winner of a retiming. Only those are applied: a single trial may just have been lucky.
@@ -26,7 +27,7 @@ Status = Literal["ok", "best", "layout", "wrong", "crashed", "timeout", "unbuild
 class Record:
     cpu: str
     target: str
-    problem: Problem
+    problem: Any  # a Problem, or an AttentionProblem
     layout: str
     schedule: str
     source: str  # digests of the code that ran, from `source_of`. Empty if it could not be built.
@@ -50,7 +51,10 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         workload = self.problem.workload
-        problem = {"format": str(workload.format), "outputs": workload.outputs, "inputs": workload.inputs}
+        if isinstance(workload, Attention):
+            problem = {"attention": str(workload), "context": self.problem.context}
+        else:
+            problem = {"format": str(workload.format), "outputs": workload.outputs, "inputs": workload.inputs}
         problem |= {"batch": self.problem.batch, "threads": self.problem.threads}
         return {
             "version": workload.format.version,
@@ -62,7 +66,8 @@ class Record:
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Record":
         data = {"pinned": "", "read_limit": None, "baseline": "", "peak": None, "compared": ""} | data
-        counts = [data[name] for name in ("outputs", "inputs", "batch", "threads")]
+        sizes = ("context",) if "attention" in data else ("outputs", "inputs")
+        counts = [data[name] for name in (*sizes, "batch", "threads")]
         times = [
             data[name] for name in ("seconds", "heuristic_seconds", "read_limit", "peak") if data[name] is not None
         ]
@@ -73,7 +78,13 @@ class Record:
             and all(isinstance(data[name], str) for name in _TEXT)
         ):
             raise ValueError("a value has the wrong type or range")
-        problem = Problem(Workload(Format.parse(data["format"], any_grid=True), *counts[:2]), *counts[2:])
+        problem: AnyProblem
+        if "attention" in data:
+            problem = AttentionProblem(
+                Attention.parse(data["attention"]), data["batch"], data["threads"], data["context"]
+            )
+        else:
+            problem = Problem(Workload(Format.parse(data["format"], any_grid=True), *counts[:2]), *counts[2:])
         return Record(problem=problem, knobs=Knobs(**data["knobs"]), **{name: data[name] for name in _PLAIN})
 
 

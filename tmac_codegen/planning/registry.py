@@ -8,9 +8,9 @@ import os
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..knobs import Pins, Problem, pins_text
+from ..knobs import Knobs, Pins, Problem, pins_text
 from ..machines.target import architectures
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
@@ -23,7 +23,9 @@ from .sampled_knobs import with_sampled_knobs
 from .schedule_files import ScheduleFile, is_provided
 
 if TYPE_CHECKING:
-    from ..schedule import Schedule
+    from ..schedule import Schedule, Tunable
+
+Rival = TypeVar("Rival", bound="Tunable[Any]")
 
 
 @functools.cache
@@ -117,6 +119,22 @@ class Lineup:
     def favourite(self, batch: int) -> "Schedule":
         return max(self.schedules, key=lambda schedule: rank(schedule, self.layout.format, batch))
 
+    @property
+    def layout_name(self) -> str:
+        return self.layout.name
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows
+
+    def favourite_for(self, problem: Problem) -> "Schedule":
+        return self.favourite(problem.batch)
+
+    def source(self, schedule: "Schedule", knobs: Knobs) -> str:
+        from .kernels import Kernel  # here, so that a library from the cache needs no TVM
+
+        return Kernel(self.target, schedule, self.layout, knobs).source
+
     def require_pins_to_fit(self, problem: Problem) -> None:
         schedule = self.favourite(problem.batch)
         if schedule.pins and not schedule.points(problem).nearest(schedule.heuristic(problem)):
@@ -164,10 +182,10 @@ def lineups(target: Target, format: Format, wanted: Wanted = DEFAULTS) -> list[L
 
 def _reading(target: Target, layout: Layout, candidates: list["Schedule"], pins: Pins) -> Lineup:
     readers = [with_sampled_knobs(rival, target, layout) for rival in candidates if rival.reads(layout)]
-    return Lineup(target, layout, _pinned(readers, pins))
+    return Lineup(target, layout, pinned(readers, pins))
 
 
-def _pinned(rivals: list["Schedule"], pins: Pins) -> tuple["Schedule", ...]:
+def pinned(rivals: list[Rival], pins: Pins) -> tuple[Rival, ...]:
     """Those that have the knobs and their values."""
     for name, values in pins:
         having = [rival for rival in rivals if set(values) & set(rival.knobs.get(name, ()))]

@@ -1,5 +1,6 @@
 """Turns what a user names (shapes, presets and models) into the layers to work on."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -8,20 +9,24 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ..models import Model, Uncovered, read_model
+from ..models.gguf_heads import heads_of
+from ..runtime.caches import Cache, Rows
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.formats import GGUF_TYPES, Format
 from ..targets import Target
 from ..workloads import Workload
+from ..workloads.attention import PREFIX, Attention
 from ..workloads.presets import PRESETS
 from .registry import lineup
 
-Named: TypeAlias = PathLike | Workload | Model
+Named: TypeAlias = PathLike | Workload | Attention | Model
 
 
 @dataclass
 class Selection:
     layers: Counter[Workload] = field(default_factory=Counter)  # how many there are of each
+    attention: Counter[Attention] = field(default_factory=Counter)  # likewise. A model's has an F16 cache.
     models: list[tuple[Model, list[str]]] = field(default_factory=list)  # each with its covered layers' names
     uncovered: list[tuple[str, Uncovered]] = field(default_factory=list)
     model_bytes: int = 0
@@ -32,7 +37,10 @@ class Selection:
 def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selection:
     """A model's layers that have no kernel are listed. Anything else with none is an error."""
     selection = Selection()
-    for item in [named] if isinstance(named, str | os.PathLike | Workload | Model) else named:
+    for item in [named] if isinstance(named, str | os.PathLike | Workload | Attention | Model) else named:
+        if isinstance(item, Attention) or (isinstance(item, str) and item.strip().startswith(PREFIX)):
+            selection.attention[Attention.parse(str(item))] += 1
+            continue
         format_name, source = _split(item)
         if isinstance(source, Workload):
             shapes = Counter([source])
@@ -50,7 +58,7 @@ def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selecti
             if format_name and format_name.upper() in GGUF_TYPES:
                 selection.gguf_types[workload] = format_name
         selection.layers += shapes
-    if not selection.layers:
+    if not (selection.layers or selection.attention):
         reasons = Counter(uncovered.reason for _, uncovered in selection.uncovered)
         raise TmacError(
             f"no layer has a kernel: {reasons.most_common(1)[0][0]}"
@@ -60,7 +68,7 @@ def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selecti
     return selection
 
 
-def _split(item: Named) -> tuple[str | None, Named]:
+def _split(item: PathLike | Workload | Model) -> tuple[str | None, PathLike | Workload | Model]:
     if not isinstance(item, str) or ":" not in item or _is_path(item):
         return None, item
     format_name, _, rest = item.strip().partition(":")
@@ -106,6 +114,9 @@ def _add_model(selection: Selection, model: Model, targets: Sequence[Target]) ->
     for name, layer in model.as_stored().layers.items():
         if layer != model.layers.get(name) and not _refusal(layer.format, targets):
             selection.layers[Workload(layer.format, layer.outputs, layer.inputs)] += 1
+    for (heads, key_heads, *sizes), count in heads_of(model.file).items():
+        with contextlib.suppress(TmacError):  # llama.cpp keeps the attention that has no kernel
+            selection.attention[Attention(Cache(*(Rows("F16", size) for size in sizes)), heads, key_heads)] += count
     selection.has_model = True
     selection.models.append((model, covered))
     selection.uncovered += model.uncovered.items()

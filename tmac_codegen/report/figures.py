@@ -61,11 +61,11 @@ def roofline(results: Sequence[Record]) -> Chart:
     """For one CPU and thread count. The flat roof is the measured peak or, in a log with none, a long batch's rate."""
     points, rates, colour = [], [], colours(results)
     for record in results:
-        workload, seconds = record.problem.workload, record.seconds or 0
+        problem, seconds = record.problem, record.seconds or 0
         operations = record.problem.operations
         note = f"{record.problem}: {record.schedule} {record.knobs}"
-        points.append(Point(operations / workload.nbytes, operations / seconds / 1e9, note, colour[record.schedule]))
-        rates.append(max(record.read_limit or 0, workload.nbytes / seconds / 1e9))
+        points.append(Point(operations / problem.nbytes, operations / seconds / 1e9, note, colour[record.schedule]))
+        rates.append(max(record.read_limit or 0, problem.nbytes / seconds / 1e9))
     memory, is_flat = max(rates), any(record.problem.batch >= 8 for record in results)
     measured = max(record.peak or 0 for record in results)
     peak = measured or max(point.y if is_flat else 2 * point.x * memory for point in points)

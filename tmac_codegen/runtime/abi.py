@@ -95,6 +95,9 @@ class Code:
         self.pool_create = function("pool_create", c_int, c_int, pointer)
         self.group_workspace_size = function("group_workspace_size", size, pointer, count, count)
         self.matmul_group = function("matmul_group", c_int, pointer, count, pointer, count, pointer, size, pointer)
+        self.find_attention = function("find_attention", c_int, c_char_p, count, c_char_p, count, pointer)
+        self.attention_workspace_size = function("attention_workspace_size", size, pointer, pointer, c_int)
+        self.attend = function("attend", c_int, pointer, pointer, c_int, pointer, size, pointer)
 
     def check(self, error: int, subject: object) -> None:
         if error:

@@ -2,13 +2,14 @@
 
 import ctypes
 import math
+from collections.abc import Mapping
 from ctypes import c_char_p, c_float, c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .abi import Code, address
+from .abi import Code
 from .caches import CACHE_TYPES, Cache, Rows
 from .errors import TmacError
 from .layer import workspace_of
@@ -77,7 +78,8 @@ class Call(NamedTuple):
             raise TmacError(f"the queries have {size} channels, and the keys {cache.keys.size}")
         if not (heads and key_heads) or heads % key_heads:
             raise TmacError(f"{heads} query heads can't be shared equally among {key_heads} key heads")
-        if sinks is not None and (sinks := as_floats("sinks", sinks)).shape != (heads,):
+        sinks = None if sinks is None else as_floats("sinks", sinks)
+        if sinks is not None and sinks.shape != (heads,):
             raise TmacError(f"sinks has shape {sinks.shape}, and must have one logit for each of {heads} heads")
         scale, shape = size**-0.5 if scale is None else scale, (*q.shape[:-1], cache.values.size)
         if not (math.isfinite(scale) and 0 <= soft_cap < math.inf and 0 <= max_bias < math.inf):
@@ -88,12 +90,28 @@ class Call(NamedTuple):
         mask = None if mask is None else _dense_rows(_as_mask(mask, (len(q), heads, tokens, keys)))
         return Call(cache, q, k, v, mask, sinks, scale, soft_cap, max_bias, shape)
 
-    def described(self, y: NDArray[np.float32]) -> CHeads:
-        rows = (CRows() if each is None else _described(each) for each in (self.q, self.k, self.v, self.mask))
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask, "sinks": self.sinks}
+        return {name: array for name, array in named.items() if array is not None}
+
+    def dense(self) -> "Call":
+        """With arrays that can be copied to another process as plain bytes."""
+        copies: dict[str, Any] = {name: array.copy(order="C") for name, array in self.arrays.items()}
+        return self._replace(**copies)
+
+    def described(self, places: Mapping[str, SupportsIndex]) -> CHeads:
+        """For C, given the addresses of its `arrays` and of `y`."""
         (sequences, tokens, heads, _), (_, keys, key_heads, _) = self.q.shape, self.k.shape
-        masks = (0, 0) if self.mask is None else (self.mask.shape[2], len(self.mask))
-        rest = None, address(self.sinks), address(y), self.scale, self.soft_cap, self.max_bias
-        return CHeads(sequences, tokens, keys, heads, key_heads, *rows, *masks, *rest)
+        described = CHeads(sequences, tokens, keys, heads, key_heads)
+        described.scale, described.soft_cap, described.max_bias = self.scale, self.soft_cap, self.max_bias
+        described.y, described.sinks = int(places["y"]), int(places.get("sinks", 0))
+        for name, array in self.arrays.items():
+            if array.ndim == 4:
+                setattr(described, name, CRows(int(places[name]), *array.strides[1:3], array.strides[0]))
+        if self.mask is not None:
+            described.mask_sequences, _, described.mask_heads, _ = self.mask.shape
+        return described
 
 
 def find(code: Code, cache: Cache) -> CAttention | None:
@@ -104,7 +122,8 @@ def find(code: Code, cache: Cache) -> CAttention | None:
 
 def attend(code: Code, attention: CAttention, call: Call, threads: int | None) -> NDArray[np.float32]:
     y, count = np.empty(call.shape, np.float32), thread_count(threads)
-    arguments = ctypes.byref(attention), ctypes.byref(call.described(y)), count
+    places = {name: array.ctypes.data for name, array in (call.arrays | {"y": y}).items()}
+    arguments = ctypes.byref(attention), ctypes.byref(call.described(places)), count
     _memory, workspace, size = workspace_of(code.attention_workspace_size(*arguments))
     code.check(code.attend(*arguments, workspace, size, shared_pool(code) if count > 1 else None), "attention")
     return y
@@ -144,7 +163,3 @@ def _dense_rows(array: NDArray[Any]) -> NDArray[Any]:
     unit = max(2, array.itemsize)
     is_aligned = not any(each % unit for each in (array.ctypes.data, *array.strides[:-1]))
     return array if is_aligned and array.strides[-1] == array.itemsize else array.copy()
-
-
-def _described(array: NDArray[Any]) -> CRows:
-    return CRows(array.ctypes.data, array.strides[1], array.strides[2], array.strides[0])

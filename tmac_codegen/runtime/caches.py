@@ -1,7 +1,7 @@
 """The keys and values that attention reads, as llama.cpp stores them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .errors import TmacError
 
@@ -44,6 +44,16 @@ class Cache:
     keys: Rows
     values: Rows
 
+    version: ClassVar[int] = 3  # the least format version of a file that holds one
+
     def __str__(self) -> str:
         sizes, types = (self.keys.size, self.values.size), (self.keys.type, self.values.type)
         return ":".join("/".join(map(str, dict.fromkeys(pair))) for pair in (sizes, types))
+
+    @property
+    def label(self) -> str:
+        return f"attention over {self}"
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Cache":
+        return Cache(Rows(**data["keys"]), Rows(**data["values"]))

@@ -1,7 +1,6 @@
 """A layer: packed weights, ready to multiply."""
 
 import ctypes
-import numbers
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import cpu, store
+from . import store
 from .abi import CLayer, Code, address, aligned_bytes
 from .errors import TmacError
 from .files import PathLike
 from .formats import Format
 from .packed import Packed
-from .pool import default_threads, shared_pool
+from .pool import shared_pool, thread_count
 from .weights import as_floats
 
 _FLOAT32 = np.dtype(np.float32)
@@ -104,9 +103,7 @@ class Layer:
     def bound(self, threads: int | None) -> Bound:
         if threads in self._bound:
             return self._bound[threads]
-        if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
-            raise TmacError(f"threads must be a whole number from 1, not {threads!r}")
-        count = default_threads() if threads is None else min(int(threads), cpu.usable_cores())
+        count = thread_count(threads)
         layer, packed, code = self._find(count), self.packed, self.code
         pointer = ctypes.addressof(layer)
         arrays = address(packed.data), packed.data.size, address(packed.bias), address(packed.order)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from . import cpu
+from . import attention, cpu
 from .abi import ALIGNMENT, CLayer, Code, CSource, address, address_of, aligned_bytes
+from .attention import Call, CAttention
+from .caches import Cache
 from .errors import TmacError
 from .files import PathLike
 from .formats import Format
@@ -48,8 +50,14 @@ class Library:
             self.code.find(entry["format"].encode(), 1, 1, 1, layer)
             if self.code.target(layer) == entry["target"].encode():
                 self.entries[Layout.from_json(entry["layout"]).format] = entry
-        if not self.entries:
-            unlisted = set(self.manifest["entries"][-1]["features"]) - cpu.features()
+        self.caches: dict[Cache, dict[str, Any]] = {}  # likewise, for attention
+        self._attention: dict[Cache, CAttention] = {}
+        for entry in manifest.get("attention", []):
+            found = attention.find(self.code, cache := Cache.from_json(entry["cache"]))
+            if found and found.target == entry["target"].encode():
+                self.caches[cache], self._attention[cache] = entry, found
+        if not (self.entries or self.caches):
+            unlisted = set((manifest["entries"] or manifest["attention"])[-1]["features"]) - cpu.features()
             missing = ", ".join(sorted(unlisted)) if unlisted and cpu.features() else "some of their instructions"
             raise TmacError(
                 f"{self.folder} was exported for {', '.join(self.manifest['targets'])}, and this CPU lacks {missing}: "
@@ -74,6 +82,18 @@ class Library:
     def load_model(self, path: PathLike) -> dict[str, Layer]:
         """Maps every layer of a file that `tmac export --weights` wrote."""
         return {name: self.layer(packed) for name, packed in Stored(path).items()}
+
+    def attention(self, *operands: Any, threads: int | None = None, **options: Any) -> NDArray[np.float32]:
+        """`attention(q, k, v, mask=None, ...)`, with the arguments of `attention.Call.of`."""
+        return self.attend(Call.of(*operands, **options), threads)
+
+    def attend(self, call: Call, threads: int | None = None) -> NDArray[np.float32]:
+        return attention.attend(self.code, self.find_attention(call.cache), call, threads)
+
+    def find_attention(self, cache: Cache) -> CAttention:
+        if cache not in self._attention:
+            raise TmacError(f"{self.folder} has no attention for this cache: export attention:1/1:{cache} too")
+        return self._attention[cache]
 
     def packed(self, weights: QuantizedWeights, bias: ArrayLike | None = None, format: Format | None = None) -> Packed:
         require_quantized(weights)

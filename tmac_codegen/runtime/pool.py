@@ -1,6 +1,7 @@
 """The process's one thread pool. Every library shares it, so that their workers never compete for cores."""
 
 import ctypes
+import numbers
 import os
 
 from . import cpu
@@ -14,6 +15,13 @@ if cpu.SYSTEM != "windows":
 
 def default_threads() -> int:
     return cpu.cores().default_threads
+
+
+def thread_count(threads: int | None) -> int:
+    """Those that a call uses, where its caller asked for `threads`."""
+    if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
+        raise TmacError(f"threads must be a whole number from 1, not {threads!r}")
+    return default_threads() if threads is None else min(int(threads), cpu.usable_cores())
 
 
 def shared_pool(code: Code) -> int:

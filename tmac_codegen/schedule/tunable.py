@@ -10,10 +10,10 @@ from ..compiler.sampling import Sampled
 from ..knobs import Knobs, Pins, Space
 
 PRECOMPUTE_PREFIX = "precompute_"  # of the knobs that stand for the precompute's samples
-AnyProblem = TypeVar("AnyProblem")
+ItsProblem = TypeVar("ItsProblem")
 
 
-class Tunable(ABC, Generic[AnyProblem]):
+class Tunable(ABC, Generic[ItsProblem]):
     name: str
     targets: ClassVar[Sequence[str]]
     knobs: ClassVar[Mapping[str, Sequence[int]]]
@@ -23,38 +23,42 @@ class Tunable(ABC, Generic[AnyProblem]):
     pins: Pins = ()
     _samples: Mapping[str, Sampled] = {}
 
+    @property
+    def untuned_origin(self) -> str:
+        return "heuristic" + ", estimated" * self.estimated
+
     @abstractmethod
-    def heuristic(self, problem: AnyProblem) -> Knobs:
+    def heuristic(self, problem: ItsProblem) -> Knobs:
         """Good knobs, with no measurement. One that it leaves out takes its first value."""
 
     @abstractmethod
-    def allows(self, problem: AnyProblem, knobs: Knobs) -> bool:
+    def allows(self, problem: ItsProblem, knobs: Knobs) -> bool:
         """The constraints among the knobs."""
 
-    def accepts(self, problem: AnyProblem, knobs: Knobs) -> bool:
+    def accepts(self, problem: ItsProblem, knobs: Knobs) -> bool:
         """Whether knobs from anywhere, such as an old record, are a point of this problem's space."""
         known = knobs.keys() == self.knobs.keys() and all(knobs[name] in self._values(name) for name in knobs)
         return known and self.allows(problem, knobs)
 
-    def adopt(self, problem: AnyProblem, knobs: Knobs) -> Knobs | None:
+    def adopt(self, problem: ItsProblem, knobs: Knobs) -> Knobs | None:
         """What a record's knobs mean today, if they are allowed. The heuristic gives any knob that they lack."""
         kept = Knobs(**{name: value for name, value in knobs.items() if name in self.knobs})
         if len(kept) == len(self.knobs):
             return kept if self.accepts(problem, kept) else None
         return self._combinations(problem).nearest(self._first_guess(problem), **kept)
 
-    def space(self, problem: AnyProblem) -> list[Knobs]:
+    def space(self, problem: ItsProblem) -> list[Knobs]:
         """Every point. It is called only if a schedule overrides it, to list the points itself."""
         return list(self._combinations(problem))
 
-    def points(self, problem: AnyProblem) -> Space:
+    def points(self, problem: ItsProblem) -> Space:
         """The space, to be sampled and searched without being listed."""
         every = self._combinations(problem)
         if getattr(self.space, "__func__", None) is Tunable.space:
             return every
         return Space(every.values, every.allows, [self._completed(knobs) for knobs in self.space(problem)])
 
-    def untuned(self, problem: AnyProblem) -> Knobs:
+    def untuned(self, problem: ItsProblem) -> Knobs:
         """The heuristic, or the nearest knobs to it that the pins allow. Pins that this batch rules out are ignored."""
         free = self._first_guess(problem)
         return (self.points(problem).nearest(free) or free) if self.pins else free
@@ -77,7 +81,7 @@ class Tunable(ABC, Generic[AnyProblem]):
         )
         return widened
 
-    def _first_guess(self, problem: AnyProblem) -> Knobs:
+    def _first_guess(self, problem: ItsProblem) -> Knobs:
         return self._completed(self.heuristic(problem))
 
     def _completed(self, knobs: Knobs) -> Knobs:
@@ -85,7 +89,7 @@ class Tunable(ABC, Generic[AnyProblem]):
         firsts = Knobs(**{name: values[0] for name, values in self.knobs.items()})
         return firsts.but(**{name: each.default for name, each in self._samples.items()}).but(**knobs)
 
-    def _combinations(self, problem: AnyProblem) -> Space:
+    def _combinations(self, problem: ItsProblem) -> Space:
         values = {name: self._values(name) for name in self.knobs}
         return Space(values, functools.partial(self.allows, problem))
 

@@ -5,42 +5,50 @@ import pickle
 import queue
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Self, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import cloudpickle
 
 from ..devices.process import Files
 from ..devices.worker import Crashed, Worker
-from ..knobs import Knobs, Problem
+from ..knobs import AnyProblem, AttentionProblem, Knobs, Problem
 from ..library.linking import link
 from ..planning import choosing
+from ..planning.attention import AttentionChoice, AttentionEntry
 from ..planning.contents import Choice, Entry, Plan
-from ..planning.kernels import Kernel
 from ..planning.leftovers import elastic
-from ..planning.registry import Lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
-from ..schedule import Schedule
 
 Result = TypeVar("Result")
+Rivals = Any  # a Lineup, or an AttentionLineup
 
 _TIMEOUT = 120
 _MOST_WORKERS = 8
 
 
 class Candidate(NamedTuple):
-    schedule: Schedule
+    schedule: Any  # of the problem's kind
     knobs: Knobs
 
 
-def untuned(rivals: Lineup, problem: Problem) -> Candidate:
-    schedule = rivals.favourite(problem.batch)
+def untuned(rivals: Rivals, problem: AnyProblem) -> Candidate:
+    schedule = rivals.favourite_for(problem)
     return Candidate(schedule, schedule.untuned(problem))
 
 
-@functools.singledispatch
-def build(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files:
-    """A whole library, so that a candidate is timed as it would be used. Each kind of kernel registers its own."""
+def chosen(problem: AnyProblem, rivals: Rivals, known: Sequence[choosing.Winner]) -> Candidate:
+    """What `export` would take."""
+    choice = choosing.choose(problem, rivals, known) if isinstance(problem, Problem) else rivals.choose(problem, known)
+    return Candidate(choice.schedule, choice.knobs)
+
+
+def build(problem: AnyProblem, rivals: Rivals, candidate: Candidate) -> Files:
+    """A whole library, so that a candidate is timed as it would be used."""
+    if isinstance(problem, AttentionProblem):
+        choice = AttentionChoice(1, candidate.schedule, candidate.knobs, "")
+        return link([AttentionEntry(rivals.target, rivals.cache, [choice])], "tmac", static=False)
     tile = candidate.knobs["tokens"]
     wide = elastic(Choice(problem.batch, *candidate, ""), problem, rivals) if problem.batch != tile else None
     left = 0 if wide else problem.batch % tile
@@ -50,7 +58,7 @@ def build(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files:
     return link([Entry(rivals.target, rivals.layout, [plan])], "tmac", static=False)
 
 
-def _attempt(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files | str:
+def _attempt(problem: AnyProblem, rivals: Rivals, candidate: Candidate) -> Files | str:
     try:
         return build(problem, rivals, candidate)
     except OSError as error:
@@ -63,35 +71,35 @@ def _attempt(problem: Problem, rivals: Lineup, candidate: Candidate) -> Files | 
         return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
 
 
-def _source(rivals: Lineup, candidate: Candidate) -> str:
+def _source(rivals: Rivals, candidate: Candidate) -> str:
     try:
-        return Kernel(rivals.target, candidate.schedule, rivals.layout, candidate.knobs).source
+        return str(rivals.source(*candidate))
     except TmacError:
         return ""
 
 
-def _outcome(problem: Problem, rivals: Lineup, candidate: Candidate) -> tuple[Files | str, str]:
+def _outcome(problem: AnyProblem, rivals: Rivals, candidate: Candidate) -> tuple[Files | str, str]:
     """The files and their code's digest, which is cheap only in the worker that has just scheduled the kernel."""
     files = _attempt(problem, rivals, candidate)
     return files, "" if isinstance(files, str) else _source(rivals, candidate)
 
 
-def _apply(job: Callable[[Lineup, Candidate], Result], pickled_rivals: bytes, place: int, knobs: Knobs) -> Result:
+def _apply(job: Callable[[Rivals, Candidate], Result], pickled_rivals: bytes, place: int, knobs: Knobs) -> Result:
     rivals = _unpickled(pickled_rivals)
     return job(rivals, Candidate(rivals.schedules[place], knobs))
 
 
 @functools.lru_cache(16)
-def _unpickled(rivals: bytes) -> Lineup:
+def _unpickled(rivals: bytes) -> Rivals:
     """A worker keeps its schedules from call to call, and with them the kernels that it has scheduled."""
-    lineup: Lineup = pickle.loads(rivals)
+    lineup: Rivals = pickle.loads(rivals)
     return lineup
 
 
-def _keys(rivals: Lineup, candidates: Sequence[Candidate]) -> dict[Candidate, Hashable]:
+def _keys(rivals: Rivals, candidates: Sequence[Candidate]) -> dict[Candidate, Hashable]:
     """Cache keys. They hold a schedule's pickle and not its identity, since each lineup may have its own copy."""
     pickled = {schedule: cloudpickle.dumps(schedule) for schedule in {each.schedule for each in candidates}}
-    return {each: (rivals.target, rivals.layout, pickled[each.schedule], each.knobs) for each in candidates}
+    return {each: (replace(rivals, schedules=()), pickled[each.schedule], each.knobs) for each in candidates}
 
 
 def _ready() -> None:
@@ -117,7 +125,7 @@ class Builders:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def build(self, rivals: Lineup, problem: Problem, candidates: Sequence[Candidate]) -> list[Files | str]:
+    def build(self, rivals: Rivals, problem: AnyProblem, candidates: Sequence[Candidate]) -> list[Files | str]:
         """Each candidate's files, or why it can't be built."""
         job = functools.partial(_outcome, problem)
         outcomes = self._each(job, rivals, candidates, lambda error: (f"the compiler died: {error}", ""))
@@ -125,7 +133,7 @@ class Builders:
         self._sources |= {keys[each]: source for each, (_, source) in zip(candidates, outcomes, strict=True) if source}
         return [files for files, _ in outcomes]
 
-    def sources(self, rivals: Lineup, candidates: Sequence[Candidate]) -> list[str]:
+    def sources(self, rivals: Rivals, candidates: Sequence[Candidate]) -> list[str]:
         """The digest of each candidate's code, as `Record.source` has it. It is empty for one that can't be built."""
         keys = _keys(rivals, candidates)
         new = [candidate for candidate, key in keys.items() if key not in self._sources]
@@ -135,8 +143,8 @@ class Builders:
 
     def _each(
         self,
-        job: Callable[[Lineup, Candidate], Result],
-        rivals: Lineup,
+        job: Callable[[Rivals, Candidate], Result],
+        rivals: Rivals,
         candidates: Sequence[Candidate],
         on_death: Callable[[Exception], Result],
     ) -> list[Result]:
@@ -166,7 +174,7 @@ class Builders:
             worker.close()
 
 
-def built_or_raise(builders: Builders, rivals: Lineup, problem: Problem, candidate: Candidate) -> Files:
+def built_or_raise(builders: Builders, rivals: Rivals, problem: AnyProblem, candidate: Candidate) -> Files:
     (files,) = builders.build(rivals, problem, [candidate])
     if isinstance(files, str):
         raise TmacError(f"{candidate.schedule.name} with {candidate.knobs} can't be built for {problem}: {files}")

@@ -13,14 +13,13 @@ from ..devices.kinds import kind_of
 from ..devices.process import Files
 from ..devices.rounds import steady
 from ..devices.worker import Crashed
-from ..knobs import Problem, pins_text
+from ..knobs import AnyProblem, pins_text
 from ..planning import choosing
 from ..planning.records import Record, Status
-from ..planning.registry import Lineup
 from ..runtime.errors import TmacError
 from ..storage.home import digest
 from ..workloads.reference import Wrong
-from .building import Builders, Candidate, untuned
+from .building import Builders, Candidate, Rivals, chosen, untuned
 from .history import standing_trials
 from .log import Log
 from .search import Search
@@ -35,14 +34,13 @@ _FAILURES: dict[type[Exception], Status] = {Wrong: "wrong", Crashed: "crashed", 
 
 class Contest:
     def __init__(
-        self, problem: Problem, rivals: Lineup, log: Log, builders: Builders, devices: Sequence[Device]
+        self, problem: AnyProblem, rivals: Rivals, log: Log, builders: Builders, devices: Sequence[Device]
     ) -> None:
         """Trials are shared among the devices, and the first holds the final."""
         self._problem, self._rivals, self._log = problem, rivals, log
         self._builders, self._devices, self._device = builders, devices, devices[0]
         self._heuristic = untuned(rivals, problem)
-        in_use = choosing.choose(problem, rivals, choosing.winners([rivals.target], here=log.cpu)[0])
-        self._in_use = Candidate(in_use.schedule, in_use.knobs)
+        self._in_use = chosen(problem, rivals, choosing.winners([rivals.target], here=log.cpu)[0])
         self._built: dict[Candidate, Files | str] = {}
         trusted = self._build([self._heuristic])[self._heuristic]
         if isinstance(trusted, str):
@@ -57,7 +55,7 @@ class Contest:
             for record in standing_trials(log.records, problem, rivals, schedule, self._baseline, builders)
         ]
         self.trials = {candidate: record for candidate, record in earlier if record.problem == problem}
-        self._search = Search(problem, spaces, rivals.layout.rows, seed=len(earlier))
+        self._search = Search(problem, spaces, rivals.rows, seed=len(earlier))
         for candidate, record in earlier:
             self._search.observe(record.problem, candidate, record.ratio)
         self._winner: Record | None = None
@@ -211,7 +209,7 @@ class Contest:
 
     def _record(self, candidate: Candidate, status: Status, **more: Any) -> Record:
         schedule, rivals = candidate.schedule, self._rivals
-        subject = self._log.cpu, rivals.target.name, self._problem, rivals.layout.name
+        subject = self._log.cpu, rivals.target.name, self._problem, rivals.layout_name
         more |= {"pinned": pins_text(schedule.pins), "baseline": self._baseline}
         return Record(*subject, schedule.name, self._source(candidate), candidate.knobs, status, **more)
 

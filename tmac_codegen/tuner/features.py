@@ -1,29 +1,34 @@
 """What the search knows of a candidate: quantities that mean the same for every shape, format and family.
 
 Each CPU has a model of its own, so the sizes of its caches are constants, which the trees find as thresholds in bytes.
-Another kind of kernel registers its own version of both functions, for its class of problem.
 """
 
-import functools
-
-from ..knobs import Problem
+from ..knobs import AnyProblem, AttentionProblem, Problem
 from ..planning.choosing import batch_range
 from .building import Candidate
 
 NEAR = 0.25  # the likeness of another format, at a similar batch
 
 
-@functools.singledispatch
-def features(problem: Problem, candidate: Candidate, rows: int) -> dict[str, float]:
+def features(problem: AnyProblem, candidate: Candidate, rows: int) -> dict[str, float]:
     """`rows` are those of the layout's blocks."""
+    schedule, knobs = candidate
+    own = _of_product(problem, candidate, rows) if isinstance(problem, Problem) else _of_attention(problem, candidate)
+    return {f"is {schedule.name}": 1, **{f"knob {name}": value for name, value in knobs.items()}, **own}
+
+
+def _of_attention(problem: AttentionProblem, candidate: Candidate) -> dict[str, float]:
+    """Only one problem's trials train its model, so the knobs say nearly everything."""
+    return {"share of rows wasted": -problem.rows % candidate.knobs["rows"] / problem.rows}
+
+
+def _of_product(problem: Problem, candidate: Candidate, rows: int) -> dict[str, float]:
     (schedule, knobs), workload, format = candidate, problem.workload, problem.workload.format
     streams, tokens, blocks = knobs["streams"], knobs["tokens"], -(-workload.outputs // rows)
     panels = -(-blocks // knobs["panel"])  # as the driver cuts them
     panel = -(-blocks // (panels * streams)) * streams
     share_at_once = 1 / -(-workload.inputs // (knobs.get("panel_inputs") or workload.inputs))  # of the inputs
     found: dict[str, float] = {
-        f"is {schedule.name}": 1,
-        **{f"knob {name}": value for name, value in knobs.items()},
         "batch": problem.batch,
         "threads": problem.threads,
         "bytes for each weight": workload.nbytes / workload.outputs / workload.inputs,
@@ -50,8 +55,7 @@ def features(problem: Problem, candidate: Candidate, rows: int) -> dict[str, flo
     return found
 
 
-@functools.singledispatch
-def likeness(one: Problem, other: Problem) -> float:
+def likeness(one: AnyProblem, other: AnyProblem) -> float:
     """The weight of one problem's trials in the other's model: less for another format or range of batches."""
     if one == other:
         return 1

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from random import Random
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..knobs import Problem, Space
+from ..knobs import AnyProblem, Space
 from ..runtime.errors import TmacError
-from ..schedule import Schedule
+from ..schedule import Tunable
 from .building import Candidate
 from .features import NEAR, features, likeness
 
@@ -38,7 +38,7 @@ def load_xgboost() -> ModuleType:
 
 
 class _Trial(NamedTuple):
-    problem: Problem
+    problem: AnyProblem
     candidate: Candidate
     features: dict[str, float]
     label: float
@@ -51,13 +51,13 @@ class Search:
     One model serves all the schedules. It chooses among a fresh sample of their spaces, and of points near the best.
     """
 
-    def __init__(self, problem: Problem, spaces: Mapping[Schedule, Space], rows: int, seed: int = 0) -> None:
+    def __init__(self, problem: AnyProblem, spaces: Mapping[Tunable[Any], Space], rows: int, seed: int = 0) -> None:
         self._problem, self._spaces, self._rows = problem, spaces, rows
         self._sampling, self._random = Random(seed), np.random.default_rng(seed)
         self._tried: set[Candidate] = set()
         self._trials: list[_Trial] = []
 
-    def observe(self, problem: Problem, candidate: Candidate, ratio: float | None) -> None:
+    def observe(self, problem: AnyProblem, candidate: Candidate, ratio: float | None) -> None:
         """`ratio` is its time as a share of the heuristic's, or None for a failure."""
         if problem == self._problem:
             self._tried.add(candidate)
@@ -65,7 +65,7 @@ class Search:
         known = features(problem, candidate, self._rows)
         self._trials.append(_Trial(problem, candidate, known, label, likeness(problem, self._problem)))
 
-    def propose(self, count: int, among: Collection[Schedule]) -> dict[Candidate, float | None]:
+    def propose(self, count: int, among: Collection[Tunable[Any]]) -> dict[Candidate, float | None]:
         """Untried candidates, each with its predicted ratio. None are left when the spaces are spent."""
         trials = sorted(self._trials, key=lambda trial: trial.likeness)[-_MOST_TO_LEARN_FROM:]  # then the latest
         near, anywhere = self._near(among, trials), self._anywhere(among)
@@ -101,11 +101,11 @@ class Search:
             proposals[pool[best]] = math.exp(predicted[best])
         return proposals
 
-    def _anywhere(self, among: Collection[Schedule]) -> list[Candidate]:
+    def _anywhere(self, among: Collection[Tunable[Any]]) -> list[Candidate]:
         count = _DRAWN + len(self._tried)
         return [Candidate(each, knobs) for each in among for knobs in self._spaces[each].sample(count, self._sampling)]
 
-    def _near(self, among: Collection[Schedule], trials: Sequence[_Trial]) -> list[Candidate]:
+    def _near(self, among: Collection[Tunable[Any]], trials: Sequence[_Trial]) -> list[Candidate]:
         """Around each heuristic, this problem's best trials, and the best of all that are like it."""
         found: list[Candidate] = []
         ranked = sorted((trial for trial in trials if trial.likeness >= NEAR), key=lambda trial: trial.label)

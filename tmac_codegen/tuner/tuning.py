@@ -1,16 +1,19 @@
 """`tune`: shares a time budget among layers, and keeps for each the fastest knobs that are verifiably right."""
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..devices.addresses import open_devices
 from ..devices.device import Device
-from ..devices.ring import copies_for
-from ..knobs import Problem, pins_of
+from ..devices.kinds import kind_of
+from ..knobs import USUAL_CONTEXT, AnyProblem, AttentionProblem, Problem, pins_of
 from ..planning import choosing
+from ..planning.attention import attention_lineup
 from ..planning.records import Record
 from ..planning.registry import Lineup, Wanted, find_schedule, lineups
 from ..planning.selection import Named, Selection, select
@@ -19,7 +22,7 @@ from ..runtime.files import PathLike
 from ..runtime.formats import Format
 from ..schedule import Schedule
 from ..targets import Target
-from .building import Builders
+from .building import Builders, Rivals
 from .contest import Contest
 from .layouts import choose_layout
 from .log import Log
@@ -40,7 +43,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Progress:
-    problem: Problem
+    problem: AnyProblem
     trials: int
     best: Record | None  # the fastest trial so far or, once `finished`, the winner or the choice of a layout
     finished: bool
@@ -61,6 +64,7 @@ def tune(
     knobs: Mapping[str, int | Sequence[int]] | None = None,
     memory: float | None = None,
     layouts: bool = False,
+    context: int = USUAL_CONTEXT,
     progress: Callable[[Progress], object] = lambda progress: None,
     starting: Callable[[Job], object] = lambda job: None,
 ) -> list[Record]:
@@ -69,6 +73,7 @@ def tune(
     Layers that the time doesn't reach have no winner. They borrow their neighbours', and a rerun starts with them.
     `memory` is as in `export`. Winners hold for the layout that they were found in.
     With `layouts`, it first chooses each format's layout for these batches.
+    Attention is tuned with `context` keys.
     `starting` is called before the first trial.
     """
     if minutes is not None and not 0 < minutes < math.inf:
@@ -83,18 +88,23 @@ def tune(
         selection = select(workloads, [found])
         counts = [machine.default_threads] if threads is None else _listed(threads)
         sizes = default_batches(selection) if batches is None else _listed(batches)
-        shares = _shares(selection, sizes, counts, min(each.cores for each in devices))
+        if selection.layers and (schedule or knobs):  # which are for the layers
+            selection.attention.clear()
+        shares = _shares(selection, sizes, counts, context, min(each.cores for each in devices))
         starting(Job(selection, replace(found, system=machine.bundle_system), len(shares)))
         builders = stack.enter_context(Builders())
         load_xgboost()
         wanted = Wanted(find_schedule(schedule) if schedule else None, pins_of(knobs), memory)
         (known,) = choosing.winners([found], here=machine.processor.name)
-        formats = dict.fromkeys(problem.workload.format for problem in shares)
-        rivals = {format: [choosing.lineup_in_use(found, format, known, wanted)] for format in formats}
-        for problem in shares:
+        formats = dict.fromkeys(workload.format for workload in selection.layers)
+        rivals: dict[Any, list[Rivals]] = {
+            format: [choosing.lineup_in_use(found, format, known, wanted)] for format in formats
+        }
+        for problem in (each for each in shares if isinstance(each, Problem)):
             rivals[problem.workload.format][0].require_pins_to_fit(problem)
         for format, own in rivals.items() if layouts else ():
             own += [each for each in lineups(found, format, wanted) if each.layout != own[0].layout]
+        rivals |= {each.cache: [attention_lineup(found, each.cache, wanted.pins)] for each in selection.attention}
         default = _LONGEST_BY_DEFAULT if selection.has_model else _SECONDS_A_PROBLEM * len(shares)
         budget = 60 * minutes if minutes else min(default, _LONGEST_BY_DEFAULT)
         return _Run(shares, rivals, budget, Log(machine.processor.name, found), builders, devices, progress).winners()
@@ -109,8 +119,8 @@ class _Run:
 
     def __init__(
         self,
-        shares: Mapping[Problem, float],
-        rivals: Mapping[Format, Sequence[Lineup]],
+        shares: Mapping[AnyProblem, float],
+        rivals: Mapping[Any, Sequence[Rivals]],
         budget: float,
         log: Log,
         builders: Builders,
@@ -120,7 +130,7 @@ class _Run:
         self._shares, self._rivals, self._budget, self._end = shares, rivals, budget, time.monotonic() + budget
         self._log, self._builders, self._devices, self._progress = log, builders, devices, progress
         # Layouts are compared on a format's largest layer, which is searched once for each.
-        self._compared: dict[Format, list[Problem]] = {}
+        self._compared: dict[Format, list[AnyProblem]] = {}
         for format in (format for format, own in rivals.items() if len(own) > 1):
             problems = [problem for problem in shares if problem.workload.format == format]
             self._compared[format] = [problem for problem in problems if problem.workload == problems[0].workload]
@@ -128,7 +138,7 @@ class _Run:
         self._shares_left = sum(shares.values()) + sum(again)
 
     def winners(self) -> list[Record]:
-        winners: dict[Problem, Record] = {}
+        winners: dict[AnyProblem, Record] = {}
         in_use = {format: own[0] for format, own in self._rivals.items()}
         # A comparison that is cut short is of no use, so time is checked between them. The longest ago go first.
         when = {r.problem.workload.format: r.time for r in self._log.records if r.status == "layout"}
@@ -139,7 +149,7 @@ class _Run:
             winners |= {record.problem: record for record in found}
         tuned = {(record.problem, record.layout) for record in self._log.records if record.status == "best"}
         rest = [problem for problem in self._shares if problem not in winners]
-        for problem in sorted(rest, key=lambda each: (each, in_use[each.workload.format].layout.name) in tuned):
+        for problem in sorted(rest, key=lambda each: (each, in_use[each.workload.format].layout_name) in tuned):
             if winners and time.monotonic() >= self._end:
                 break
             winners[problem] = self._search(problem, in_use[problem.workload.format])
@@ -154,7 +164,7 @@ class _Run:
         self._report(chosen.problem, 0, chosen, True)
         return next(each for each in found.items() if each[0].layout.name == chosen.layout)
 
-    def _search(self, problem: Problem, rivals: Lineup) -> Record:
+    def _search(self, problem: AnyProblem, rivals: Rivals) -> Record:
         # Shares are of the time that is left, so one problem's overrun is spread over the rest.
         now = time.monotonic()
         deadline = now + (self._end - now) * self._shares[problem] / self._shares_left
@@ -166,7 +176,7 @@ class _Run:
         assert contest.best
         return contest.best
 
-    def _report(self, problem: Problem, trials: int, best: Record | None, finished: bool) -> None:
+    def _report(self, problem: AnyProblem, trials: int, best: Record | None, finished: bool) -> None:
         left = max(0, self._end - time.monotonic())
         self._progress(Progress(problem, trials, best, finished, left, self._budget, len(self._devices)))
 
@@ -175,18 +185,23 @@ def _listed(counts: int | Sequence[int]) -> Sequence[int]:
     return [counts] if isinstance(counts, int) else counts
 
 
-def _shares(selection: Selection, batches: Sequence[int], threads: Sequence[int], cores: int) -> dict[Problem, float]:
+def _shares(
+    selection: Selection, batches: Sequence[int], threads: Sequence[int], context: int, cores: int
+) -> dict[AnyProblem, float]:
     """Each layer's share of the run time. The largest go first, and the others start from what they teach."""
     if not batches or min(batches) < 1:
         raise TmacError(f"batches must each be at least 1, not {list(batches)}")
     if not threads or min(threads) < 1 or max(threads) > cores:
         raise TmacError(f"threads must be from 1 to the {cores} cores at hand, not {list(threads)}")
+    if context < max(batches) and selection.attention:
+        raise TmacError(f"the context must hold the batch of {max(batches)}, and is {context}")
     layers = sorted(selection.layers.items(), key=lambda layer: -layer[0].nbytes * layer[1])
-    for workload, _ in layers:
-        copies_for(workload, max(batches))
-    return {
-        Problem(workload, batch, count): float(workload.nbytes * copies)
-        for batch in batches
-        for count in threads
-        for workload, copies in layers
-    }
+    counts: dict[AnyProblem, int] = {}
+    for batch, count in itertools.product(batches, threads):
+        counts |= {Problem(workload, batch, count): copies for workload, copies in layers}
+        counts |= {
+            AttentionProblem(each, batch, count, context): copies for each, copies in selection.attention.items()
+        }
+    for problem in counts:
+        kind_of(problem).copies(problem, None)  # which refuses one that is too large
+    return {problem: float(problem.nbytes * copies) for problem, copies in counts.items()}

@@ -28,6 +28,23 @@ class Attention:
         return str(self)
 
     @property
+    def format(self) -> Cache:
+        """What its kernels are compiled for, as a layer's are for its format."""
+        return self.cache
+
+    @property
+    def nbytes(self) -> int:
+        """Of the cache, for each key."""
+        return self.key_heads * (self.cache.keys.nbytes + self.cache.values.nbytes)
+
+    def with_both_names(self) -> "Attention":
+        return self
+
+    def in_type(self, type: str) -> "Attention":
+        cache = Cache(Rows(type, self.cache.keys.size), Rows(type, self.cache.values.size))
+        return Attention(cache, self.heads, self.key_heads)
+
+    @property
     def sharing(self) -> int:
         """The query heads on each key head."""
         return self.heads // self.key_heads

@@ -5,17 +5,18 @@ A *row* is one query head of one token. `library/c/attention.h` declares the ker
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
 from ...runtime.caches import Cache, Rows
 from ..definition import Definition, View
-from ..types import Expr, Index, Tensor
+from ..types import Expr, Tensor
 
 _ANY_LENGTH = 1 << 40
 
-Matrix = Callable[[Index, Index], Expr]
+Matrix = Callable[[Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Operands:
         tensor = te.compute(shape, lambda *i: value(*self._ordered(*i)), name, varargs_names=names)
         return tensor, lambda row, index: tensor[*self._ordered(row, index)]
 
-    def _ordered(self, row: "Index | str", other: "Index | str") -> tuple:  # type: ignore[type-arg]
+    def _ordered(self, row: Any, other: Any) -> tuple[Any, Any]:
         return (other, row) if self.tile.rows_last else (row, other)
 
     def cached(self, name: str, rows: Rows) -> Tensor:

@@ -69,12 +69,12 @@ def attend(tile: Tile, kind: type[Products]) -> Definition:
 
 def two_to(x: Expr) -> Expr:
     """2**x within 4e-6 of itself, for x up to 0. NaN stays NaN."""
-    shifted = x + (ROUNDER + 127)  # its low bits are the exponent of the nearest power of two
-    fraction = x - (shifted - (ROUNDER + 127))
+    exponent = tirx.reinterpret("int32", x + (ROUNDER + 127))  # of the nearest power of two, in its low bits
+    fraction = x - (tirx.reinterpret("float32", exponent) - (ROUNDER + 127))
     series: Expr = tirx.const(_TWO_TO[-1], "float32")
     for coefficient in _TWO_TO[-2::-1]:
         series = series * fraction + float(coefficient)
-    whole = tirx.reinterpret("float32", tirx.reinterpret("int32", shifted) << 23)
+    whole = tirx.reinterpret("float32", exponent << 23)
     return tirx.Select(x < _FAINTEST, 0.0, series * whole)
 
 

@@ -117,6 +117,11 @@ typedef uint32_t __attribute__((aligned(1), may_alias)) loose_u32;
 /* The slots of tmac_layer.internal. */
 enum { ENTRY, PLAN, PACKED, BIAS, ORDER };
 
+typedef struct {
+  int64_t first, end;
+} range;
+
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int is_found(const tmac_layer *layer) { return layer && layer->internal[ENTRY]; }

@@ -55,7 +55,6 @@ typedef struct {
   atomic_int drained;
 } team;
 
-static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static int64_t threads_of(const tmac_layer *layer) { return least(layer->threads, MAX_THREADS); }
 static int64_t cost_of(const tmac_layer *layer, int64_t blocks, int64_t tokens) {
   return blocks * block_bytes(layer) * (tokens + READING);

@@ -23,10 +23,6 @@ typedef struct __attribute__((may_alias)) {
   int64_t inputs, batch;
 } label;
 
-typedef struct {
-  int64_t first, end;
-} range;
-
 /* The choice that takes the first tokens of the batch. */
 const choice *tmac_job_choice(const job *j);
 label tmac_job_label(const job *j);

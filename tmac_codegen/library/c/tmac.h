@@ -203,6 +203,58 @@ int tmac_precompute(const tmac_layer *layer, const float *x, int64_t x_stride, i
 int tmac_accumulate(const tmac_layer *layer, const void *workspace, size_t workspace_size, int64_t batch,
                     int64_t first_output, int64_t outputs, float *y, int64_t y_stride);
 
+/* ---- Attention ----
+ *
+ *   y = softmax(soft_cap * tanh(scale * q . k / soft_cap) + slope * mask) v
+ *
+ *   tmac_find_attention("F16", 128, "F16", 128, &attention);
+ *   tmac_attend(&attention, &heads, threads, workspace, tmac_attention_workspace_size(&attention, &heads, threads), pool);
+ */
+
+typedef struct tmac_attention {
+  const char *target; /* as tmac_target gives it */
+  const void *internal;
+} tmac_attention;
+
+/* The types are F16, BF16, Q8_0 or Q4_0, as llama.cpp stores them, and the sizes are a head's. Find once, and keep it. */
+int tmac_find_attention(const char *key_type, int64_t key_size, const char *value_type, int64_t value_size,
+                        tmac_attention *attention);
+
+/* An array of dense rows, and the bytes from one row, one head and one sequence to the next. */
+typedef struct tmac_rows {
+  const void *data;
+  int64_t row, head, sequence;
+} tmac_rows;
+
+/* What you leave at 0 is not used, apart from `scale`. */
+typedef struct tmac_heads {
+  int64_t sequences, tokens, keys; /* each sequence has so many tokens, and keys of its own */
+  int64_t heads, key_heads;        /* neighbouring query heads share a key head */
+  tmac_rows q;                     /* floats, with a row for each token */
+  tmac_rows k, v;                  /* a row for each key. They may overlap. */
+  tmac_rows mask;                  /* float16, with a row of `keys` for each token. -inf hides a key. */
+  int64_t mask_heads, mask_sequences; /* head h has the mask's h % mask_heads, and likewise a sequence */
+  const int32_t *key_rows;            /* [sequences][keys]: each key's row of k and v, or -1 for none. Not checked. */
+  const float *sinks;                 /* [heads]: one more logit for each softmax, which has no value */
+  float *y;                           /* [sequences][tokens][heads][value_size]. It overlaps nothing else. */
+  float scale, soft_cap;
+  float max_bias; /* ALiBi's, from which each head's slope follows */
+} tmac_heads;
+
+/* It reads no pointer, and is 0 where a count is out of bounds. It also serves fewer threads, and fewer keys. */
+size_t tmac_attention_workspace_size(const tmac_attention *attention, const tmac_heads *heads, int threads);
+
+/* A token that sees no key gives zeros. Whatever a hidden key or value holds, NaN included, doesn't count.
+ * The same `threads` give the same bits, with or without a pool. */
+int tmac_attend(const tmac_attention *attention, const tmac_heads *heads, int threads, void *workspace,
+                size_t workspace_size, tmac_pool *pool);
+
+/* The same on threads that are already running, used as tmac_group_start, tmac_group_steps and tmac_group_task are. */
+int tmac_attention_start(const tmac_attention *attention, const tmac_heads *heads, int threads, void *workspace,
+                         size_t workspace_size);
+int64_t tmac_attention_steps(const void *workspace);
+int64_t tmac_attention_task(void *workspace, int64_t step, int64_t thread);
+
 /* ---- The optional pool, which needs libc's threads ---- */
 
 /* `threads` counts the caller's own, and is capped at the cores that the process may use. Workers spin briefly,
