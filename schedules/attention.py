@@ -19,6 +19,7 @@ from typing import ClassVar
 from tmac_codegen.compiler.prefetching import prefetch_rows
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
 from tmac_codegen.compiler.steps import clear_sums, largest_divisor, sum_with_instruction, unroll, vectorize
+from tmac_codegen.compiler.unswitching import unswitch
 from tmac_codegen.definitions.attention import floats, shorts
 from tmac_codegen.definitions.attention.operands import Tile
 from tmac_codegen.definitions.attention.softmax import attend
@@ -82,6 +83,7 @@ class FewRows(_OnMachine):
             unroll(sch, loops.row)
         self.finish_rows(sch, tile.rows)
         mixing = self._mixed(sch, tile, knobs)
+        unswitch(sch, sch.loops("logits").row)
         prefetch_rows(sch, scoring, "keys", tile.keys, tile.cache.keys.nbytes)
         prefetch_rows(sch, mixing, "values", tile.keys, tile.cache.values.nbytes)
 
@@ -211,6 +213,7 @@ class Prompt(_OnMachine):
             self._pair_up(sch, "weights_shorts", self.lanes)
         mixing = self._product(sch, "mixed", "out", "channel", knobs)
         vectorize(sch, "out", self.lanes, depth=2)
+        unswitch(sch, scoring)
         prefetch_rows(sch, scoring, "keys", tile.keys, tile.cache.keys.nbytes)
         prefetch_rows(sch, mixing, "values", tile.keys, tile.cache.values.nbytes)
 

@@ -16,6 +16,7 @@ from .overlapping import with_overlaps
 from .prefetching import with_prefetches, with_row_prefetches
 from .stack import with_aligned_stack
 from .stopping_early import stopping_early
+from .unswitching import with_unswitching
 
 _LLVM_OPTIONS = {"fast-math-contract": True}  # fused multiply-adds, and no other liberty with floats
 _LLVM_FLAGS = [
@@ -77,7 +78,7 @@ def lower(
     if elastic:
         module[symbol] = stopping_early(definition, module[symbol])
     function = with_overlaps(with_prefetches(definition, with_indirect_loads(module[symbol])))
-    module[symbol] = with_row_prefetches(_with_pointers(definition, function))
+    module[symbol] = with_unswitching(with_row_prefetches(_with_pointers(definition, function)))
     module = _apply(
         module,
         loops.FlattenBuffer(),

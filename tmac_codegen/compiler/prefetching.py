@@ -103,7 +103,8 @@ def with_row_prefetches(function: PrimFunc) -> PrimFunc:
             for line in lines[: len(lines) // shares]
         ]
         calls = (_prefetch_past(arguments[f"{name}_ahead"], offset) for offset in offsets)
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*calls, loop.body))
+        body = tirx.stmt_seq(*calls, loop.body)
+        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
 
     return tvm_ffi.structural_map(function, (tirx.For, expanded))
 
