@@ -3,28 +3,33 @@
 import functools
 import importlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..devices import programs
+from ..devices import attention, programs
 from ..devices.harness import harness
+from ..devices.kinds import kind_of
 from ..devices.pinning import confine
-from ..devices.process import Files
+from ..devices.process import Files, Process
 from ..devices.rig import peak_call
-from ..devices.ring import Ring, copies_for
+from ..devices.ring import Copies, Ring, copies_for
 from ..devices.rounds import time_in_turn
 from ..devices.worker import Crashed, Worker
 from ..exporting.jit import files_for
-from ..knobs import Problem
+from ..knobs import AnyProblem, AttentionProblem, Problem
 from ..planning.registry import DEFAULTS, Wanted, lineup
 from ..runtime import cpu
 from ..runtime.errors import TmacError
 from ..runtime.library import Library
 from ..targets import find_target
 from ..workloads import Workload
-from ..workloads.reference import Sample
+from ..workloads.attention import Attention
+from ..workloads.reference import Sample, Verdict
 from . import llama_cpp
 from .contender import Contender
 
@@ -51,7 +56,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Comparison:
-    problem: Problem
+    problem: AnyProblem
     read_limit: float  # GB/s
     ours: Timing
     variants: list[Timing]  # of the schedules and settings after the first
@@ -68,13 +73,13 @@ class Field:
     bundle: str | None = None
     peers: Sequence[str] = ()
 
-    def built(self, workload: Workload) -> dict[str, Files]:
+    def built(self, workload: Workload | Attention) -> dict[str, Files]:
         if self.bundle is not None:
             return {}
         return {f"{OURS} {each}".strip(): files_for(workload, self.target, each) for each in self.variants}
 
 
-def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: int = 15) -> Iterator[Comparison]:
+def bench(problems: Sequence[tuple[AnyProblem, str | None]], field: Field, rounds: int = 15) -> Iterator[Comparison]:
     """Each problem comes with the GGUF type to quantise its sample to, if one was named."""
     if unknown := [name for name in field.peers if name not in PEERS]:
         raise TmacError(f"{unknown[0]!r} is not a peer: choose from {', '.join(PEERS)}")
@@ -87,9 +92,10 @@ def bench(problems: Sequence[tuple[Problem, str | None]], field: Field, rounds: 
     for problem, _ in problems:
         if problem.threads > cpu.usable_cores():
             raise TmacError(f"this process has {cpu.usable_cores()} cores, so it can't time {problem.threads} threads")
-        copies_for(problem.workload, problem.batch)
-        for each in (each for each in field.variants if each.pins):
-            lineup(find_target(field.target), problem.workload.format, each).require_pins_to_fit(problem)
+        kind_of(problem).copies(problem, None)  # which refuses one that is too large
+        for each in field.variants:
+            if each.pins and isinstance(problem, Problem):
+                lineup(find_target(field.target), problem.workload.format, each).require_pins_to_fit(problem)
     for problem, type_name in problems:
         built = field.built(problem.workload)  # here, so that the timed process holds no compiler
         with Worker(_ENVIRONMENT) as worker:
@@ -104,31 +110,70 @@ def versions(against: Sequence[str]) -> dict[str, str]:
     return {name: importlib.import_module(PEERS[name], __package__).version() for name in against}
 
 
-def _compare(problem: Problem, type_name: str | None, field: Field, built: dict[str, Files], rounds: int) -> Comparison:
-    workload, threads, target = problem.workload, problem.threads, find_target(field.target)
-    confine(cpu.cores().order[:threads])  # every contender's threads inherit these cores
-    libraries = {name: Library.in_memory(files) for name, files in built.items()}
-    if field.bundle is not None:
-        libraries = {OURS: Library(field.bundle)}
+class _Entrants(NamedTuple):
+    contenders: list[tuple[str, Contender]]  # each with its owner
+    judge: Callable[[NDArray[np.float32]], Verdict]
+    ring: Copies  # beyond the last cache, for the read limit
+    target: str  # of our last library's kernels
+
+
+def _products(
+    problem: Problem,
+    type_name: str | None,
+    libraries: dict[str, Library],
+    peers: dict[str, ModuleType],
+    process: Process,
+) -> _Entrants:
+    workload, threads, found = problem.workload, problem.threads, []
     layouts = [layout for library in libraries.values() for layout in library.layouts.values() if layout.symbols]
     sample = Sample(workload, format_name=type_name, top_code=min((each.top_code for each in layouts), default=255))
     x, copies = sample.activations(problem.batch), copies_for(workload, problem.batch)
-    process, entrants = harness(target), []
     for name, library in libraries.items():
         ring = Ring(process, library.packed(sample.weights), copies)
         run = ring.multiplier(library, x, threads)
-        entrants.append((OURS, Contender(name, run, copies, ring.nbytes, run)))
-    for peer in field.peers:
-        module = importlib.import_module(PEERS[peer], __package__)
-        entrants += [(peer, contender) for contender in module.contenders(sample.weights, x, threads, copies)]
+        found.append((OURS, Contender(name, run, copies, ring.nbytes, run)))
+    for peer, module in peers.items():
+        found += [(peer, contender) for contender in module.contenders(sample.weights, x, threads, copies)]
     # A long batch's ring fits in a cache, so it has readers of its own.
     long_ring = ring if problem.batch < 8 else Ring(process, ring.packed, copies_for(workload, 1))
+    return _Entrants(found, sample.judge(x), long_ring, library.entries[ring.packed.layout.format]["target"])
+
+
+def _attention(
+    problem: AttentionProblem, libraries: dict[str, Library], peers: dict[str, ModuleType], process: Process
+) -> _Entrants:
+    copies, found = attention.copies(problem, None), []
+    operands = attention.Operands(process, problem, next(iter(libraries.values())), copies)
+    for name, library in libraries.items():
+        run = operands.pass_of(library)
+        found.append((OURS, Contender(name, run, copies, problem.nbytes, run)))
+    for peer, module in peers.items():
+        attending = module.attending(operands.call, problem.threads, copies) if hasattr(module, "attending") else []
+        found += [(peer, contender) for contender in attending]
+    long_ring = Copies(process, np.ones(problem.nbytes, np.uint8), attention.copies(replace(problem, batch=1), None))
+    return _Entrants(found, operands.judge, long_ring, library.caches[problem.workload.cache]["target"])
+
+
+def _compare(
+    problem: AnyProblem, type_name: str | None, field: Field, built: dict[str, Files], rounds: int
+) -> Comparison:
+    threads = problem.threads
+    confine(cpu.cores().order[:threads])  # every contender's threads inherit these cores
+    process = harness(find_target(field.target))
+    libraries = {name: Library.in_memory(files) for name, files in built.items()}
+    if field.bundle is not None:
+        libraries = {OURS: Library(field.bundle)}
+    modules = {peer: importlib.import_module(PEERS[peer], __package__) for peer in field.peers}
+    if isinstance(problem, Problem):
+        entrants, judge, long_ring, used = _products(problem, type_name, libraries, modules, process)
+    else:
+        entrants, judge, long_ring, used = _attention(problem, libraries, modules, process)
+    copies = entrants[0][1].copies
     readers = [functools.partial(process.call, *call) for call in long_ring.readers(threads)]
-    used = find_target(library.entries[ring.packed.layout.format]["target"])
-    code = programs.peak(used) if problem.batch > 1 else None
+    code = programs.peak(find_target(used)) if problem.batch > 1 else None
     at_peak = [functools.partial(process.call, *peak_call(process, code, threads))] if code else []
 
-    judge, errors = sample.judge(x), []
+    errors = []
     for owner, contender in entrants:
         contender.run()
         errors.append(verdict := judge(contender.output()))

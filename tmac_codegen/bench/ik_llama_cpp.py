@@ -11,19 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runtime.attention import Call
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights
+from . import ggml_attention
 from .contender import Contender, activations
+from .ggml_attention import ContextParams, Plan
 from .ggml_encoding import encode
-from .llama_cpp import TYPE_IDS, ContextParams
+from .llama_cpp import TYPE_IDS
 
 _ROOM = 1 << 20  # in a context, for what describes its tensors
-
-
-class _Plan(ctypes.Structure):
-    """Its later fields vary from version to version, and are left as ggml set them."""
-
-    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("rest", c_size_t * 16))
 
 
 # Each function's result type, then its arguments' types.
@@ -36,8 +33,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
-    "ggml_graph_plan": (_Plan, c_void_p, c_int),
-    "ggml_graph_compute": (c_int, c_void_p, POINTER(_Plan)),
+    "ggml_graph_plan": (Plan, c_void_p, c_int),
+    "ggml_graph_compute": (c_int, c_void_p, POINTER(Plan)),
     "iqk_repack_tensor": (None, c_void_p),
 }
 
@@ -60,6 +57,10 @@ def contenders(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, 
         Contender(f"ik_llama.cpp {name}{suffix}", graph.run, copies, blocks.nbytes, graph.output)
         for suffix, graph in graphs.items()
     ]
+
+
+def attending(call: Call, threads: int, copies: int) -> list[Contender]:
+    return [ggml_attention.contender("ik_llama.cpp", library(), call, threads, copies)]
 
 
 @functools.cache

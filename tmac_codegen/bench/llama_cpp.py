@@ -22,10 +22,13 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from ..machines.target import architecture, architectures
+from ..runtime.attention import Call
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights
 from ..targets import Target
+from . import ggml_attention
 from .contender import Contender, activations, missing_peer
+from .ggml_attention import ContextParams
 from .ggml_encoding import encode
 
 TYPE_IDS = {kind.name: kind.value for kind in GGMLQuantizationType} | {"Q2_0": 42}
@@ -54,8 +57,8 @@ def contenders(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, 
     return found
 
 
-class ContextParams(ctypes.Structure):
-    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+def attending(call: Call, threads: int, copies: int) -> list[Contender]:
+    return [ggml_attention.contender("llama.cpp", library().cpu_backend, call, threads, copies)]
 
 
 class _PoolParams(ctypes.Structure):
@@ -140,6 +143,7 @@ def library() -> SimpleNamespace:
         raise _no_baseline(f"has no usable libggml ({error})") from None
     if not hasattr(base, "dequantize_row_q2_0"):  # the newest of TYPE_IDS; ggml aborts on an id that it doesn't know
         raise _no_baseline("is too old to have the type Q2_0")
+    ggml.cpu_backend = cpu
     ggml.ggml_log_set(_LOGGER, None)
     return ggml
 

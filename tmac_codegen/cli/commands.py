@@ -9,7 +9,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from ..knobs import Problem, pins_of, pins_text
+from ..knobs import AnyProblem, AttentionProblem, Problem, pins_of, pins_text
 from ..planning.registry import Wanted
 from ..runtime import cpu, manifest
 from ..runtime.errors import TmacError
@@ -82,6 +82,7 @@ def tune(options: Namespace) -> None:
             knobs=dict(options.set),
             memory=options.memory,
             layouts=options.layouts,
+            context=options.context,
             progress=report,
             starting=starting,
         )
@@ -93,7 +94,7 @@ def tune(options: Namespace) -> None:
     if options.output:
         printing.exported(
             export(
-                list(job.selection.layers),
+                [*job.selection.layers, *job.selection.attention],
                 options.output,
                 best.target,
                 system=system,
@@ -159,7 +160,8 @@ def show(options: Namespace) -> None:
     from ..report import stages
 
     target = find_target(options.target)
-    for workload in select(options.workloads, [target]).layers:
+    selection = select(options.workloads, [target])
+    for workload in selection.layers:
         print(
             stages.show(
                 Problem(workload, options.batch),
@@ -168,6 +170,9 @@ def show(options: Namespace) -> None:
                 Wanted(options.schedule, pins_of(dict(options.set)), options.memory),
             )
         )
+    for heads in selection.named_attention:
+        problem = AttentionProblem(heads, options.batch)
+        print(stages.show_attention(problem, target, options.stage, pins_of(dict(options.set))))
 
 
 def report(options: Namespace) -> None:
@@ -181,11 +186,14 @@ def bench(options: Namespace) -> None:
     from ..planning.selection import select
 
     selection = select(options.workloads, [find_target(options.target)])
-    problems = [
-        (Problem(workload, batch, threads), selection.gguf_types.get(workload))
+    calls = list(itertools.product(options.batch, options.threads or [default_threads()]))
+    problems: list[tuple[AnyProblem, str | None]] = [
+        (Problem(workload, *call), selection.gguf_types.get(workload))
         for workload in selection.layers
-        for batch in options.batch
-        for threads in options.threads or [default_threads()]
+        for call in calls
+    ]
+    problems += [
+        (AttentionProblem(heads, *call, options.context), None) for heads in selection.named_attention for call in calls
     ]
     knobs = dict(options.set)
     settings = [pins_of(dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values())]
@@ -206,6 +214,8 @@ def bench(options: Namespace) -> None:
             "batch": result.problem.batch,
             "threads": result.problem.threads,
         }
+        if isinstance(result.problem, AttentionProblem):
+            problem["context"] = result.problem.context
         rows.append(problem | {key: value for key, value in dataclasses.asdict(result).items() if key != "problem"})
     print(json.dumps({"cpu": cpu.name(), "peers": benchmark.versions(options.against), "results": rows}, indent=1))
 
@@ -214,7 +224,14 @@ def compare(options: Namespace) -> None:
     from ..llama_cpp import comparing
 
     trial = comparing.Trial(
-        options.threads, options.prompt, options.tokens, options.rounds, options.text, options.memory
+        options.threads,
+        options.prompt,
+        options.tokens,
+        options.rounds,
+        options.text,
+        options.memory,
+        options.context,
+        options.cache,
     )
     with printing.bar() as bar:
         task = bar.add_task("Starting", total=None, note="")

@@ -16,6 +16,10 @@ def _counts(text: str) -> list[int]:
     return list(dict.fromkeys(map(_count, text.split(","))))
 
 
+def _lengths(text: str) -> list[int]:
+    return [] if text.strip() == "0" else _counts(text)
+
+
 def _names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
@@ -48,7 +52,8 @@ def parser() -> argparse.ArgumentParser:
 
     workload = (
         "FORMAT:OUTPUTSxINPUTS (w2g128z:4096x4096); a quantised model's file, folder or Hugging Face id; "
-        f"FORMAT:MODEL to quantise dense weights; or FORMAT:PRESET ({', '.join(PRESETS)})"
+        f"FORMAT:MODEL to quantise dense weights; or FORMAT:PRESET ({', '.join(PRESETS)}); "
+        "or attention:HEADS/KEY_HEADS:SIZE:TYPE (attention:32/8:128:F16)"
     )
     top = argparse.ArgumentParser(prog="tmac", description="Generates and tunes CPU kernels for low-bit LLM weights.")
     top.add_argument("--version", action="version", version=f"tmac-codegen {version('tmac-codegen')}")
@@ -82,6 +87,7 @@ def parser() -> argparse.ArgumentParser:
         _add_memory(each)
     for each in (tune, bench):
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's fast cores")
+        each.add_argument("--context", type=_count, default=4096, metavar="N", help="attention's keys (default: 4096)")
     for each in (tune, check):
         each.add_argument(
             "--device",
@@ -132,6 +138,14 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--threads", type=_count, metavar="N", help="default: this process's fast cores")
     compare.add_argument("--prompt", type=_count, default=128, metavar="N", help="tokens in the prompt (default: 128)")
     compare.add_argument("--tokens", type=_count, default=32, metavar="N", help="tokens to decode (default: 32)")
+    compare.add_argument(
+        "--context",
+        type=_lengths,
+        default=[4096],
+        metavar="N,...",
+        help="the long contexts to time too, or 0 for none (default: 4096)",
+    )
+    compare.add_argument("--cache", default="f16", metavar="TYPE[/TYPE]", help="of keys, and values (default: f16)")
     compare.add_argument("--rounds", type=_count, default=3, help="runs of each contender (default: 3)")
     compare.add_argument("--text", metavar="FILE", help="512 tokens or more for the logits (default: Python's manual)")
     compare.add_argument("--json", action="store_true", help="print the same figures as JSON")

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -72,6 +72,8 @@ def exported(bundle: "Bundle") -> None:
             print(f"{entry.layout.format.label}:{plan.outputs}x{plan.inputs}, {entry.target.name}, {threads}")
             for origin, batches in origins.items():
                 print(f"  batch {', '.join(batches)}: {origin}")
+    for heads in bundle.attention:
+        print(f"{heads.cache.label}, {heads.target.name}: {'; '.join(dict.fromkeys(c.origin for c in heads.choices))}")
     if bundle.rounding:
         overall, layers = bundle.rounding
         worst = max(layers, key=layers.__getitem__)
@@ -98,18 +100,22 @@ def compared(result: "Comparison") -> None:
 
 
 def whole_model(result: "comparing.Comparison") -> None:
-    print(f"{result.model} on {cpu.name()}, {result.threads} thread{'s' * (result.threads != 1)}")
-    columns, ours = list(result.columns.values()), result.columns["tmac"]
-    peers = {name: column for name, column in result.columns.items() if column is not ours}
+    print(f"{result.model} on {cpu.name()}, {result.threads} thread{'s' * (result.threads != 1)}, {result.cache} cache")
+    columns, peers = list(result.columns.values()), [name for name in result.columns if name != "tmac"]
     rows = [["", *result.columns, *(f"tmac / {name}" for name in peers)]]
-    for title, field, unit, digits in (
-        ("Decoding, tokens a second", "decoding_tokens_per_second", 1, 1),
-        ("Prompt, tokens a second", "prompt_tokens_per_second", 1, 1),
-        ("Load time, seconds", "load_seconds", 1, 2),
-        ("Peak memory, GB", "peak_bytes", 1e9, 2),
-    ):
-        ratios = [f"{getattr(ours, field) / getattr(peer, field):.2f}x" for peer in peers.values()]
-        rows.append([title, *(f"{getattr(column, field) / unit:.{digits}f}" for column in columns), *ratios])
+
+    def add(title: str, figures: Iterable[float], digits: int = 1) -> None:
+        own = dict(zip(result.columns, figures, strict=True))
+        ratios = (f"{own['tmac'] / own[peer]:.2f}x" for peer in peers)
+        rows.append([title, *(f"{figure:.{digits}f}" for figure in own.values()), *ratios])
+
+    add("Decoding, tokens a second", (each.decoding_tokens_per_second for each in columns))
+    add("Prompt, tokens a second", (each.prompt_tokens_per_second for each in columns))
+    for context in columns[0].contexts:
+        add(f"Decoding after {context} tokens", (each.contexts[context].decoding_tokens_per_second for each in columns))
+        add(f"Prompt of {context} tokens", (each.contexts[context].prompt_tokens_per_second for each in columns))
+    add("Load time, seconds", (each.load_seconds for each in columns), 2)
+    add("Peak memory, GB", (each.peak_bytes / 1e9 for each in columns), 2)
     divergences = ["" if column.kl_divergence is None else f"{column.kl_divergence:.6f}" for column in columns]
     rows.append(["KL divergence from stock", *divergences, *[""] * len(peers)])
     table(rows)

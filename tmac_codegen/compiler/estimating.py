@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..machines.target import Target, architecture
 from ..runtime.errors import TmacError
 from .lowering import Module
-from .tracing import trace
+from .tracing import trace, trace_whole
 
 PROGRAM = "llvm-mca-22"  # earlier releases model Snapdragon's cores wrongly
 _ENOUGH = 4000  # instructions, after which the pipeline's filling no longer counts
@@ -27,6 +27,13 @@ def estimate(module: Module, weights: int, target: Target) -> Estimate:
     first = next((place for place, line in enumerate(record) if re.search(family.mode, line)), 0)
     each = cycles(record[first:] + record[:first], target, turns=1 + _ENOUGH // len(record))
     return Estimate(target.core, 1000 * each / weights, sum(bool(re.search(family.spill, line)) for line in busiest))
+
+
+def whole_call(module: Module, target: Target) -> float:
+    """The cycles of a kernel whose loops all have fixed lengths."""
+    lines = trace_whole(module)
+    first = next((place for place, line in enumerate(lines) if re.search(architecture(target.arch).mode, line)), 0)
+    return cycles(lines[first:] + lines[:first], target, turns=1)
 
 
 def cycles(loop: list[str], target: Target, turns: int) -> float:

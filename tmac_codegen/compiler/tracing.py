@@ -24,12 +24,24 @@ def trace(module: Module) -> Trace:
     loops = list(_loops(set(edges), edges, None))
     turns = list(itertools.takewhile(bool, _turns(module)))
     *inner, record = loops[: len(turns) + 1]
-    path = list(record)
-    for loop, count in reversed(list(zip(inner, turns, strict=True))):  # the outermost first
-        rest = (block for block in path if block not in loop[1:])
-        path = [each for block in rest for each in (loop * count if block == loop[0] else [block])]
+    path = _written_out(record, inner, turns)
     busiest = max(record, key=lambda block: path.count(block) * len(blocks[block]))
     return Trace([line for block in path for line in blocks[block]], blocks[busiest])
+
+
+def trace_whole(module: Module) -> list[str]:
+    """All that a kernel runs, where it has no branches but loops of fixed lengths."""
+    blocks, edges = _blocks(module.inspect_source("asm"))
+    path = _written_out(list(edges), list(_loops(set(edges), edges, None)), _turns(module))
+    return [line for block in path for line in blocks[block] if "ret" not in line.split()[0]]
+
+
+def _written_out(path: list[int], loops: list[list[int]], turns: list[int]) -> list[int]:
+    """Some blocks, with each loop among them repeated."""
+    for loop, count in reversed(list(zip(loops, turns, strict=True))):  # the outermost first
+        rest = (block for block in path if block not in loop[1:])
+        path = [each for block in rest for each in (loop * count if block == loop[0] else [block])]
+    return path
 
 
 def _blocks(assembly: str) -> tuple[list[list[str]], Edges]:

@@ -21,6 +21,8 @@ _JUDGED = 8  # tokens of a timed batch, which are spread over it
 
 
 def copies(problem: AttentionProblem, cache_bytes: int | None) -> int:
+    if problem.context < problem.batch:
+        raise TmacError(f"a context of {problem.context} keys can't hold a batch of {problem.batch}")
     if problem.nbytes > 1 << 31 or problem.batch * max(problem.context, problem.workload.heads << 10) > 1 << 29:
         raise TmacError(f"{problem} is too large to time: the limits are 2 GB of cache, and 1 GB of mask or queries")
     return copies_beyond_cache(problem.nbytes, problem.batch, cache_bytes)

@@ -4,7 +4,7 @@ import itertools
 import pydoc_data.topics
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -16,6 +16,7 @@ from . import running
 from .programs import Programs, find_programs
 
 STOCK, OURS, IK = "stock", "tmac", "ik_llama.cpp"
+_Choice = Callable[[list[float]], float]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Trial:
     rounds: int
     text: PathLike | None = None  # for the logits; by default, Python's language reference
     memory: float | None = None  # as in `tmac run`
+    contexts: Sequence[int] = ()  # long ones, which are timed beside an empty one
+    cache: str = "f16"  # the type of the keys, and after a / that of the values if it differs
+
+
+@dataclass(frozen=True)
+class Speeds:
+    decoding_tokens_per_second: float  # once the context is full
+    prompt_tokens_per_second: float  # of the whole prompt that fills it
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Column:
     prompt_tokens_per_second: float
     load_seconds: float  # a whole run that loads the model from the page cache, and decodes a token twice
     peak_bytes: float
+    contexts: dict[int, Speeds]
     kl_divergence: float | None = None  # from stock's logits
 
 
@@ -45,6 +55,7 @@ class Comparison:
     prompt: int
     tokens: int
     rounds: int
+    cache: str
     columns: dict[str, Column]  # medians of the rounds
     notes: list[str]
 
@@ -64,10 +75,12 @@ def compare(
     text = (
         Path(trial.text).read_bytes() if trial.text else "\n".join(pydoc_data.topics.topics.values()).encode()[:50_000]
     )
-    stock = Programs(find_programs(llama_cpp))
+    if not (types := re.fullmatch(r"(\w+)(?:/(\w+))?", trial.cache.lower())):
+        raise TmacError(f"{trial.cache!r} is not a type of cache, such as q8_0, nor two of them, such as q8_0/f16")
+    stock = Programs(find_programs(llama_cpp), cache_options=("-ctk", types[1], "-ctv", types[2] or types[1]))
     ways = {STOCK: [stock], OURS: [replace(stock, environment=running.environment(memory=trial.memory))]}
     if ik_llama_cpp is not None:
-        fork = Programs(find_programs(ik_llama_cpp))
+        fork = replace(stock, folder=find_programs(ik_llama_cpp))
         ways[IK] = [fork, replace(fork, bench_options=("-rtr", "1"))]  # with its repacking at load time
     turns = [(name, way) for name, own in ways.items() for way in own]
     steps, total = itertools.count(), 1 + trial.rounds * len(turns) + len(ways)
@@ -76,14 +89,15 @@ def compare(
         progress(step, next(steps), total)
 
     begin("Building kernels")  # this run also brings the model into the page cache
-    notes = [_share(ways[OURS][0].bench(path, threads, 0, 1)[0].errors)]
+    notes = _shares(ways[OURS][0].bench(path, threads, 0, 1)[0].errors)
     rounds: list[list[Column]] = [[] for _ in turns]
     for number in range(trial.rounds):
         for turn, (name, way) in list(enumerate(turns))[:: -1 if number % 2 else 1]:
             begin(f"Round {number + 1}, {name}")
             rounds[turn].append(_measure(way, path, threads, trial))
-    medians = [(name, _median(own)) for (name, _), own in zip(turns, rounds, strict=True)]
-    columns = {name: _best([column for owner, column in medians if owner == name]) for name in ways}
+    medians = [(name, _combined(own, median, median)) for (name, _), own in zip(turns, rounds, strict=True)]
+    # A peer that can be run in several ways is credited with its best in each row.
+    columns = {name: _combined([column for owner, column in medians if owner == name], max, min) for name in ways}
 
     try:
         begin(f"Logits, {STOCK}")
@@ -94,36 +108,37 @@ def compare(
             columns[name] = replace(columns[name], kl_divergence=divergence)
     except TmacError as error:  # the speeds still stand
         notes.append(f"A KL divergence is missing: {error}")
-    return Comparison(str(model), str(stock.folder), threads, trial.prompt, trial.tokens, trial.rounds, columns, notes)
+    return Comparison(
+        str(model), str(stock.folder), threads, trial.prompt, trial.tokens, trial.rounds, trial.cache, columns, notes
+    )
 
 
-def _share(errors: str) -> str:
-    """What the plug-in said of the model."""
+def _shares(errors: str) -> list[str]:
+    """What the plug-in said of the model's matrices and its attention."""
     said = re.findall(r"^tmac: (?!building)(.*)", errors, re.MULTILINE)
-    if not any("matrices run on" in line and not line.startswith("0.0%") for line in said):
+    if not any(re.search("matrices run on|runs on our", line) and not line.startswith("0.0%") for line in said):
         cause = " ".join(said) or "it must be built with shared libraries (BUILD_SHARED_LIBS=ON)"
         raise TmacError(f"there is nothing to compare, as this llama.cpp ran none of the model on our kernels: {cause}")
-    return f"{OURS}: {said[-1]}"
+    return [f"{OURS}: {line}" for line in said]
 
 
 def _measure(way: Programs, model: Path, threads: int, trial: Trial) -> Column:
+    def speeds(found: dict[str, float]) -> tuple[float, float]:
+        if found.keys() != {"decoding", "prompt"}:
+            raise TmacError(f"the llama-bench in {way.folder} printed no speeds")
+        return found["decoding"], found["prompt"]
+
     loading, _ = way.bench(model, threads, 0, 1)
-    run, speeds = way.bench(model, threads, trial.prompt, trial.tokens)
-    if speeds.keys() != {"decoding", "prompt"}:
-        raise TmacError(f"the llama-bench in {way.folder} printed no speeds")
-    return Column(speeds["decoding"], speeds["prompt"], loading.seconds, run.peak_bytes)
+    run, empty = way.bench(model, threads, trial.prompt, trial.tokens)
+    long = {each: Speeds(*speeds(way.bench_context(model, threads, each, trial.tokens))) for each in trial.contexts}
+    return Column(*speeds(empty), loading.seconds, run.peak_bytes, long)
 
 
-def _median(rounds: Sequence[Column]) -> Column:
-    figures = zip(*(astuple(each)[:4] for each in rounds), strict=True)  # the divergence comes later
-    return Column(*map(median, figures))
+def _combined(columns: Sequence[Column], of_speeds: _Choice, of_costs: _Choice) -> Column:
+    def speeds(all: Sequence[Column | Speeds]) -> tuple[float, float]:
+        decoding = of_speeds([each.decoding_tokens_per_second for each in all])
+        return decoding, of_speeds([each.prompt_tokens_per_second for each in all])
 
-
-def _best(ways: Sequence[Column]) -> Column:
-    """A peer that can be run in several ways is credited with its best in each row."""
-    return Column(
-        max(each.decoding_tokens_per_second for each in ways),
-        max(each.prompt_tokens_per_second for each in ways),
-        min(each.load_seconds for each in ways),
-        min(each.peak_bytes for each in ways),
-    )
+    costs = of_costs([each.load_seconds for each in columns]), of_costs([each.peak_bytes for each in columns])
+    long = {context: Speeds(*speeds([each.contexts[context] for each in columns])) for context in columns[0].contexts}
+    return Column(*speeds(columns), *costs, long)

@@ -45,16 +45,27 @@ class Programs:
     folder: Path
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     bench_options: Sequence[str] = ()
+    cache_options: Sequence[str] = ()
 
     def bench(self, model: Path, threads: int, prompt: int, tokens: int) -> tuple[Run, dict[str, float]]:
-        """Also the tokens a second, under "prompt" and "decoding"."""
-        counts = f"-t {threads} -p {prompt} -n {tokens} -r 1 -o json".split()
+        """With an empty context. Also the tokens a second, under "prompt" and "decoding"."""
+        return self._bench(model, f"-t {threads} -p {prompt} -n {tokens}")
+
+    def bench_context(self, model: Path, threads: int, context: int, tokens: int) -> dict[str, float]:
+        """A prompt that fills the context, and decoding after it. A pass that long needs no warming up."""
+        usage = _usage(self.folder / "llama-bench")
+        start = f"-t {threads} {'--no-warmup' if '--no-warmup' in usage else '-w 0' if '--warmup' in usage else ''}"
+        deep = f"-n {tokens} -d {context}" if "--n-depth" in usage else f"-n 0 -gp {context},{tokens}"  # a fork's way
+        return self._bench(model, f"{start} -p {context} -n 0")[1] | self._bench(model, f"{start} -p 0 {deep}")[1]
+
+    def _bench(self, model: Path, options: str) -> tuple[Run, dict[str, float]]:
         # llama-bench takes a comma in the path to part two models.
         name = model.name if "," in str(model.parent) else str(model)
-        run = self._run("llama-bench", ["-m", name, *counts, *self.bench_options], model.parent)
+        words = ["-m", name, *options.split(), "-r", "1", "-o", "json", "-fa", "1", *self.bench_options]
+        run = self._run("llama-bench", words, model.parent)
         start = re.search(r"^\[", run.output, re.MULTILINE)  # a fork may log before it
         tests = json.JSONDecoder().raw_decode(run.output, start.start())[0] if start else []
-        return run, {"prompt" if test["n_prompt"] else "decoding": test["avg_ts"] for test in tests}
+        return run, {"decoding" if test["n_gen"] else "prompt": test["avg_ts"] for test in tests}
 
     def logits(self, model: Path, threads: int, text: bytes) -> SavedLogits:
         """For the second half of each of two windows of the text."""
@@ -70,7 +81,17 @@ class Programs:
         program = self.folder / name
         if not program.is_file():
             raise TmacError(f"{self.folder} has no {name}")
-        command = [sys.executable, "-I", "-S", "-c", _MEASURING, str(program), *options, *_cpu_only(program)]
+        command = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-c",
+            _MEASURING,
+            str(program),
+            *options,
+            *_cpu_only(program),
+            *self.cache_options,
+        ]
         done = subprocess.run(
             command, env=self.environment, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
         )
@@ -95,9 +116,12 @@ def find_programs(named: PathLike | None) -> Path:
 
 
 @functools.cache
+def _usage(program: Path) -> str:
+    return subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
+
+
 def _cpu_only(program: Path) -> list[str]:
-    usage = subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
-    return ["-ngl", "0", *["--device", "none"] * ("--list-devices" in usage)]
+    return ["-ngl", "0", *["--device", "none"] * ("--list-devices" in _usage(program))]
 
 
 def _cause(errors: str) -> str:

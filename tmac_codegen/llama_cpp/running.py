@@ -22,6 +22,7 @@ from ..storage.cache import cached, code_digest, generator_digest
 from ..storage.home import cache_folder, digest
 from ..targets import Target, find_target
 from ..workloads import Workload
+from ..workloads.attention import PREFIX, Attention
 
 _MEMORY = "TMAC_RUN_MEMORY"
 # The builder gets these variables as they are now, and none of the program's. They travel under a prefix.
@@ -83,15 +84,19 @@ def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int,
     from ..library.catalogue import Catalogue
     from ..library.linking import link
     from ..planning import choosing
+    from ..planning.attention import attention_entries
 
     target = find_target("host")
     wanted = registry.Wanted(memory=float(memory) if (memory := os.environ.get(_MEMORY)) else None)
-    entries = choosing.entries(map(Workload.parse, workloads), target, choosing.winners([target])[0], wanted)
+    (known,), heads = choosing.winners([target]), [text for text in workloads if text.startswith(PREFIX)]
+    entries = choosing.entries((Workload.parse(text) for text in workloads if text not in heads), target, known, wanted)
     for done, entry in enumerate(entries):
         progress(done, len(entries))
         for kernel in Catalogue([entry], "tmac").kernels.values():
             kernel.object("tmac")  # into the cache, where `link` finds it
-    verify(files := link(entries, "tmac", static=False))
+    verify(
+        files := link([*entries, *attention_entries(map(Attention.parse, heads), target, known)], "tmac", static=False)
+    )
     library = files[manifest.library_names("tmac", target.triple)[1]]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:

@@ -51,13 +51,17 @@ class Program(ABC):
         """After the schedule's steps."""
 
     @property
+    def prepared(self) -> "Prepared":
+        return _prepared(self)
+
+    @property
     def key(self) -> str:
         """A digest of all that the compiler is given. It takes scheduling the kernel, but no compiling."""
-        return _prepared(self).key
+        return self.prepared.key
 
     @property
     def constants(self) -> bytes:
-        return _prepared(self).definition.constants
+        return self.prepared.definition.constants
 
     def symbol(self, prefix: str) -> str:
         """An object file sorts its names by their ends. So the key isn't last, or it would change `code_digest`."""
@@ -67,7 +71,7 @@ class Program(ABC):
         return self.scheduler(definition).function()
 
     def module(self, prefix: str) -> Module:
-        definition, function, _ = _prepared(self)
+        definition, function, _ = self.prepared
         with self.blaming_the_schedule():
             return lower(definition, function, self.symbol(prefix), self.target, self.role.tokens, self.role.elastic)
 
@@ -108,14 +112,14 @@ class Program(ABC):
         return TmacError(f"{getattr(self.role.schedule, 'name', '')} can't build the {self.role.description}: {cause}")
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     definition: Definition
     function: PrimFunc
     key: str
 
 
 @functools.lru_cache(1024)
-def _prepared(kernel: Program) -> _Prepared:
+def _prepared(kernel: Program) -> Prepared:
     with kernel.blaming_the_schedule():
         definition = kernel.definition()
         function = kernel.scheduled(definition)
@@ -124,7 +128,7 @@ def _prepared(kernel: Program) -> _Prepared:
     target = kernel.target
     machine = target.name, target.triple, target.cpu, target.attributes, target.emulated
     flags = architecture(target.arch).llvm_flags
-    return _Prepared(definition, function, digest(program, machine, flags, kernel.role.identity, kernel.role.elastic))
+    return Prepared(definition, function, digest(program, machine, flags, kernel.role.identity, kernel.role.elastic))
 
 
 def object_code(module: Module) -> bytes:

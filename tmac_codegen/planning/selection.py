@@ -27,6 +27,7 @@ Named: TypeAlias = PathLike | Workload | Attention | Model
 class Selection:
     layers: Counter[Workload] = field(default_factory=Counter)  # how many there are of each
     attention: Counter[Attention] = field(default_factory=Counter)  # likewise. A model's has an F16 cache.
+    named_attention: list[Attention] = field(default_factory=list)  # without the models'
     models: list[tuple[Model, list[str]]] = field(default_factory=list)  # each with its covered layers' names
     uncovered: list[tuple[str, Uncovered]] = field(default_factory=list)
     model_bytes: int = 0
@@ -39,7 +40,8 @@ def select(named: Named | Iterable[Named], targets: Sequence[Target]) -> Selecti
     selection = Selection()
     for item in [named] if isinstance(named, str | os.PathLike | Workload | Attention | Model) else named:
         if isinstance(item, Attention) or (isinstance(item, str) and item.strip().startswith(PREFIX)):
-            selection.attention[Attention.parse(str(item))] += 1
+            selection.named_attention.append(Attention.parse(str(item)))
+            selection.attention[selection.named_attention[-1]] += 1
             continue
         format_name, source = _split(item)
         if isinstance(source, Workload):

@@ -193,8 +193,6 @@ def _shares(
         raise TmacError(f"batches must each be at least 1, not {list(batches)}")
     if not threads or min(threads) < 1 or max(threads) > cores:
         raise TmacError(f"threads must be from 1 to the {cores} cores at hand, not {list(threads)}")
-    if context < max(batches) and selection.attention:
-        raise TmacError(f"the context must hold the batch of {max(batches)}, and is {context}")
     layers = sorted(selection.layers.items(), key=lambda layer: -layer[0].nbytes * layer[1])
     counts: dict[AnyProblem, int] = {}
     for batch, count in itertools.product(batches, threads):

@@ -12,6 +12,9 @@ const char *link_to_ggml(void *cpu) {
   GGML_CALLS(X)
 #undef X
   *(void **)&ggml.barrier = function_in(ggml.library, "ggml_barrier");
+  *(void **)&ggml.flash_attn_ext = function_in(ggml.library, "ggml_flash_attn_ext");
+  *(void **)&ggml.flash_attn_ext_rows = function_in(ggml.library, "ggml_flash_attn_ext_rows");
+  *(void **)&ggml.flash_attn_ext_add_sinks = function_in(ggml.library, "ggml_flash_attn_ext_add_sinks");
   *(void **)&ggml.backend_dev_count = function_anywhere("ggml_backend_dev_count");
   *(void **)&ggml.backend_dev_get = function_anywhere("ggml_backend_dev_get");
   ggml.device = ggml.backend_reg_dev_get(cpu, 0);

@@ -3,7 +3,7 @@
 #pragma once
 #include "messages.h"
 
-enum { TYPE_F32 = 0, TYPE_I32 = 26, MOST_TYPES = 256, SOURCES = 10, USED_FOR_WEIGHTS = 1 };
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26, MOST_TYPES = 256, SOURCES = 10, USED_FOR_WEIGHTS = 1 };
 
 typedef struct tensor {
   int type;
@@ -33,11 +33,13 @@ typedef struct {
   X(const char *, type_name, int)                                                            \
   X(const char *, op_name, int)                                                              \
   X(size_t, nbytes, const tensor *)                                                          \
+  X(size_t, type_size, int)                                                                  \
   X(int64_t, nrows, const tensor *)                                                          \
   X(bool, is_contiguous, const tensor *)                                                     \
   X(bool, is_quantized, int)                                                                 \
   X(const char *, get_name, const tensor *)                                                  \
   X(tensor *, new_tensor_2d, void *, int, int64_t, int64_t)                                  \
+  X(tensor *, new_tensor_3d, void *, int, int64_t, int64_t, int64_t)                         \
   X(tensor *, view_2d, void *, tensor *, int64_t, int64_t, size_t, size_t)                   \
   X(tensor *, mul_mat, void *, tensor *, tensor *)                                           \
   X(tensor *, get_rows, void *, tensor *, tensor *)                                          \
@@ -86,6 +88,10 @@ extern struct ggml {
   void (*barrier)(void *);           /* NULL in a DLL from MSVC or clang-cl */
   size_t (*backend_dev_count)(void); /* these two are NULL in a program that doesn't use ggml's registry */
   void *(*backend_dev_get)(size_t);
+  /* Each of these is NULL in a ggml from before it. */
+  tensor *(*flash_attn_ext)(void *, tensor *, tensor *, tensor *, tensor *, float, float, float);
+  tensor *(*flash_attn_ext_rows)(void *, tensor *, tensor *, tensor *, tensor *, tensor *, float, float, float);
+  void (*flash_attn_ext_add_sinks)(tensor *, tensor *);
   void *library, *cpu, *device; /* the CPU backend's library, registration and device */
 } ggml;
 

@@ -9,3 +9,4 @@ bool has_kernels(const tensor *w) {
 }
 
 const kernels *kernels_for(const tensor *, const load *) { return &LINKED; }
+const kernels *kernels_for_attention(const char *) { return &LINKED; }

@@ -110,3 +110,13 @@ const kernels *kernels_for(const tensor *w, const load *model) {
   pthread_mutex_unlock(&mutex);
   return (*place)->loaded ? &(*place)->calls : NULL;
 }
+
+/* Kernels for one head serve every grouping of heads. */
+const kernels *kernels_for_attention(const char *cache) {
+  line wanted = {0};
+  add(&wanted, "attention:1:%s", cache);
+  kernels *calls = needed(malloc(sizeof *calls));
+  if (load_kernels(wanted.text, calls)) return calls;
+  free(calls);
+  return NULL;
+}

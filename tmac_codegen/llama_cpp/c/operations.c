@@ -1,7 +1,7 @@
 /* The CPU backend's hooks: which weights we take, and which operations. */
 #include "operations.h"
 
-extern const operation mul_mat, get_rows;
+extern const operation mul_mat, get_rows, attention;
 
 static const struct {
   const char *name; /* ggml's */
@@ -10,6 +10,7 @@ static const struct {
     {"MUL_MAT", &mul_mat},
     {"MUL_MAT_ID", &mul_mat},
     {"GET_ROWS", &get_rows},
+    {"FLASH_ATTN_EXT", &attention},
 };
 
 static const operation *operation_for(const tensor *op) {
