@@ -20,6 +20,7 @@ from tools import attempt, path_from, run, wine_environment
 import tmac_codegen as tmac
 from tmac_codegen.llama_cpp import running
 from tmac_codegen.llama_cpp.stored_tensors import stored_tensors
+from tmac_codegen.targets import find_target
 from tmac_codegen.workloads.reference import nmse
 
 pytestmark = pytest.mark.oracle
@@ -37,7 +38,11 @@ class Result:
 
     @property
     def said(self):
-        return re.findall(r"tmac: (?!building).*", self.errors)
+        return re.findall(r"tmac: (?!building|attention).*", self.errors)
+
+    @property
+    def said_of_attention(self):
+        return re.findall(r"tmac: attention over (.*)", self.errors)
 
     def bytes(self, key):
         return int(re.search(rf"^{key}:\s+(\d+) kB", self.errors, re.MULTILINE)[1]) * 1024
@@ -444,12 +449,46 @@ def test_a_failed_build_leaves_the_model_running(llama, model):
     assert nmse(ours.values, llama("logits", path, 1, "mmap").values.astype(float)) < 2e-3
 
 
+@pytest.mark.parametrize(("keys", "values"), [("F16", "F16"), ("Q8_0", "Q8_0"), ("BF16", "Q4_0")])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_attention_gives_stock_logits_on_weights_that_we_leave(llama, model, keys, values, threads):
+    types = {"keys": keys, "values": values}
+    options = [f"{name}={gguf.GGMLQuantizationType[kind].value}" for name, kind in types.items()]
+    stock, ours = llama.compare(model("F32"), *options, threads=threads)
+    assert nmse(ours.values, stock.values.astype(float)) < (1e-5 if keys == "F16" else 1e-3)
+    assert ours.said_of_attention == [f"64/64:{keys}/{values} runs on our {find_target('host').name} kernels"]
+
+
+def test_a_cache_that_we_cannot_read_stays_with_stock(llama, model):
+    arguments = "logits", model("F32"), 2, f"keys={gguf.GGMLQuantizationType.Q5_1.value}"
+    ours = llama(*arguments, environment=running.environment())
+    np.testing.assert_array_equal(ours.values, llama(*arguments).values)
+    assert ours.said_of_attention == ["64/64:Q5_1/F16 is left to llama.cpp (no kernels)"]
+
+
+def test_a_bundle_has_attention_for_each_type_of_cache(llama, small, tmp_path):
+    environment = loading(tmac.export(small, tmp_path, ggml=True))
+    for kind in map(gguf.GGMLQuantizationType.__getitem__, ("F16", "Q4_0")):
+        _, ours = llama.compare(small, f"keys={kind.value}", f"values={kind.value}", environment=environment)
+        assert ours.said_of_attention[0].startswith(f"64/64:{kind.name}/{kind.name} runs on our")
+
+
+def test_attention_that_differs_from_stock_is_not_used(llama, small, tmp_path, monkeypatch, unverified):
+    monkeypatch.setattr("tmac_codegen.definitions.attention.softmax.tanh", lambda x: x)
+    _, ours = llama.compare(small, environment=loading(tmac.export(small, tmp_path, ggml=True)))
+    assert ours.said_of_attention == ["64/64:F16/F16 is left to llama.cpp (a trial differed)"]
+
+
 def test_compare(prefix, small):
     command = *TMAC, "compare", small, "--llama-cpp", prefix, "--rounds=1", "--prompt=8", "--tokens=2", "--threads=1"
+    command += "--context=300", "--cache=q8_0"
     result = json.loads(run(*command, "--json"))
     stock, ours = result["columns"]["stock"], result["columns"]["tmac"]
     assert stock.pop("kl_divergence") is None
     assert 0 < ours.pop("kl_divergence") < 1e-3
+    long = [column.pop("contexts")["300"] for column in (stock, ours)]
+    assert min(*long[0].values(), *long[1].values()) > 0
+    assert result["notes"][1].startswith("tmac: attention over 64/64:Q8_0/Q8_0 runs on our")
     assert min(*stock.values(), *ours.values()) > 0
     assert result["notes"][0].startswith(ALL)
     assert re.search(r"^Decoding, tokens a second +[\d.]+ +[\d.]+ +[\d.]+x$", run(*command), re.MULTILINE)
