@@ -14,7 +14,7 @@ for `width` vectors of channels:                     for key: mixed += weights Â
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from tmac_codegen.compiler.prefetching import prefetch_rows
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
@@ -30,10 +30,20 @@ from tmac_codegen.runtime.caches import Rows
 from tmac_codegen.schedule.attention import AttentionSchedule, Part
 
 
+class _Owner(Protocol):
+    machine: Machine
+    estimated: ClassVar[bool]
+
+
 class _OnMachine(AttentionSchedule):
-    def __init__(self, machine: Machine, estimated: bool) -> None:
-        self.machine, self.lanes = machine, machine.lanes("float32")
-        vars(self)["estimated"] = estimated
+    def __init__(self, owner: _Owner) -> None:
+        """The tuner pickles schedules, and a machine can be pickled only as part of its owner's class."""
+        self._owner, self.lanes = owner, owner.machine.lanes("float32")
+        vars(self)["estimated"] = owner.estimated
+
+    @property
+    def machine(self) -> Machine:
+        return self._owner.machine
 
     def lanes_in(self, rows: Rows) -> int:
         """A head's size need not be whole vectors of the widest kind."""

@@ -110,7 +110,7 @@ class DotSchedule(Schedule):
         return cast(Decoder, self.plan(layout).decoder)
 
     def attention(self) -> list[AttentionSchedule]:
-        return [FewRows(self.machine, self.estimated), Prompt(self.machine, self.estimated)]
+        return [FewRows(self), Prompt(self)]
 
     def define_precompute(self, layout: Layout) -> Definition:
         return quads.precompute(self.plan(layout))

@@ -20,7 +20,7 @@ SMALLER = {
     r"(tmac tune .*?)( --minutes \d+)?( +#.*)?$": r"\1 --minutes 0.001",
     r"--threads 1,4": "--threads 1",
     r"(tmac bench .*)": r"\1 --rounds 1",
-    r"(tmac compare \S+)": r"\1 --rounds 1 --prompt 8 --tokens 2",
+    r"(tmac compare \S+)": r"\1 --rounds 1 --prompt 8 --tokens 2 --context 64",
     r"llama-server": "llama-bench -p 8 -n 2 -r 1",  # which ends
     r"python app\.py": "python -c pass",
     r"scripts/test (tests/test_conformance.py .*)": r"pytest -p no:cacheprovider \1 -k 'accuracy and w2g128z'",

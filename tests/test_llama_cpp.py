@@ -468,7 +468,7 @@ def test_a_cache_that_we_cannot_read_stays_with_stock(llama, model):
 
 def test_a_bundle_has_attention_for_each_type_of_cache(llama, small, tmp_path):
     environment = loading(tmac.export(small, tmp_path, ggml=True))
-    for kind in map(gguf.GGMLQuantizationType.__getitem__, ("F16", "Q4_0")):
+    for kind in map(gguf.GGMLQuantizationType.__getitem__, ("F16", "Q8_0")):
         _, ours = llama.compare(small, f"keys={kind.value}", f"values={kind.value}", environment=environment)
         assert ours.said_of_attention[0].startswith(f"64/64:{kind.name}/{kind.name} runs on our")
 

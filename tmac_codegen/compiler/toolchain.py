@@ -28,7 +28,7 @@ _WINDOWS_IMPORTS = {
         GlobalMemoryStatusEx HeapAlloc HeapFree InitializeConditionVariable InitializeSRWLock IsProcessorFeaturePresent
         K32EnumProcessModules K32GetMappedFileNameW MapViewOfFile OutputDebugStringA PrefetchVirtualMemory
         QueryPerformanceCounter QueryPerformanceFrequency ReadProcessMemory ReleaseSRWLockExclusive
-        SleepConditionVariableSRW SwitchToThread TryAcquireSRWLockExclusive UnmapViewOfFile VirtualAlloc VirtualFree
+        SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree
         VirtualLock VirtualQuery VirtualUnlock WaitForSingleObject WakeConditionVariable WriteFile""",
     "ucrtbase.dll": """__stdio_common_vsprintf abort calloc free malloc memcmp memcpy memmove memset realloc strcmp
         strlen strncmp""",

@@ -26,6 +26,11 @@ def with_unswitching(function: PrimFunc) -> PrimFunc:
     )
 
 
+def without_options(function: PrimFunc) -> PrimFunc:
+    """Only the version in which every test fails, for estimates."""
+    return tvm_ffi.structural_map(function, (tvm.ir.Call, lambda call: call.args[2] if _is_choice(call) else call))
+
+
 def _versions(loop: Statement) -> Statement:
     test = next((call.args[0] for call in find_all(tvm.ir.Call, loop) if _is_choice(call)), None)
     if test is None:

@@ -1,20 +1,19 @@
 """`linear` and `attention`: kernels for this CPU, built on demand. When the cache has them, TVM is never imported."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..planning import records, registry
 from ..planning.registry import DEFAULTS, Wanted
-from ..runtime import cpu, manifest
+from ..planning.state import schedule_files, state
+from ..runtime import manifest
 from ..runtime.attention import Call
 from ..runtime.layer import Layer
 from ..runtime.library import Library, require_quantized
 from ..runtime.weights import QuantizedWeights
-from ..storage.cache import cached, code_digest, edited_while_running, generator_files
+from ..storage.cache import cached, edited_while_running, generator_files
 from ..targets import Target, find_target
 from ..workloads import Workload
 from ..workloads.attention import Attention
@@ -28,7 +27,7 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None, *, memory: 
 
 
 def attention(*operands: Any, threads: int | None = None, **options: Any) -> NDArray[np.float32]:
-    """`attention(q, k, v, mask=None, ...)`, with the best known kernels for this CPU. See `runtime.attention.Call.of`."""
+    """`attention(q, k, v, mask=None, ...)`, with the best known kernels for this CPU. See `Call.of`."""
     call = Call.of(*operands, **options)
     return library_for(Attention(call.cache, call.q.shape[2], call.k.shape[2])).attend(call, threads)
 
@@ -36,51 +35,34 @@ def attention(*operands: Any, threads: int | None = None, **options: Any) -> NDA
 def library_for(workload: Workload | Attention, target: str = "host", wanted: Wanted = DEFAULTS) -> Library:
     if wanted.is_experiment:
         return Library.in_memory(files_for(workload, target, wanted))
-    return _library(workload, find_target(target), wanted.memory, _state_of_logs())
+    return _library(workload, find_target(target), wanted.memory, state())
 
 
 def files_for(workload: Workload | Attention, target: str = "host", wanted: Wanted = DEFAULTS) -> dict[str, bytes]:
     """A library's files. A schedule that is asked for is always run, since it may depend on anything."""
     if wanted.is_experiment:
         return _build(workload, find_target(target), wanted)
-    return _default_files(workload, find_target(target), wanted.memory, _state_of_logs())
-
-
-def state() -> object:
-    """Besides the generator and the target, all that decides which kernels this CPU is given. It loads no TVM."""
-    return cpu.name(), _state_of_logs(), _schedules()[0]
-
-
-def _state_of_logs() -> object:
-    logs = [(str(path), path.stat()) for path in records.user_logs() + records.shipped_logs()]
-    return tuple((path, status.st_mtime_ns, status.st_size) for path, status in logs)
+    return _default_files(workload, find_target(target), wanted.memory, state())
 
 
 @functools.lru_cache(256)
-def _library(workload: Workload | Attention, target: Target, memory: float | None, logs: object) -> Library:
-    return Library.in_memory(_default_files(workload, target, memory, logs))
+def _library(workload: Workload | Attention, target: Target, memory: float | None, state: object) -> Library:
+    return Library.in_memory(_default_files(workload, target, memory, state))
 
 
 def _default_files(
-    workload: Workload | Attention, target: Target, memory: float | None, logs: object
+    workload: Workload | Attention, target: Target, memory: float | None, state: object
 ) -> dict[str, bytes]:
     """Scheduling needs TVM, so the whole library is cached under the code of all that could change its kernels."""
-    shared, (schedules, paths) = manifest.library_names("tmac", target.triple)[1], _schedules()
+    shared, paths = manifest.library_names("tmac", target.triple)[1], [*schedule_files(), *generator_files()]
 
     def build() -> bytes:
         files = _build(workload, target, Wanted(memory=memory))
         return files[manifest.NAME] + b"\0" + files[shared]
 
-    key = workload, target.name, memory, cpu.name(), logs, schedules
+    key = workload, target.name, memory, state
     text, _, binary = cached(build, *key, keep=lambda: not edited_while_running(paths)).partition(b"\0")
     return {manifest.NAME: text, shared: binary}
-
-
-@functools.cache
-def _schedules() -> tuple[object, list[Path]]:
-    """What tells the installed schedules from any others, and the files whose code they run."""
-    entry_points, paths = registry.installed_code()
-    return (entry_points, code_digest(paths)), [*paths, *generator_files()]
 
 
 def _build(workload: Workload | Attention, target: Target, wanted: Wanted) -> dict[str, bytes]:

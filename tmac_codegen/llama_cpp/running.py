@@ -12,13 +12,14 @@ from pathlib import Path
 
 import platformdirs
 
-from ..planning import records, registry
+from ..planning import registry
 from ..planning.memory import check_memory
-from ..runtime import cpu, manifest
+from ..planning.state import state
+from ..runtime import manifest
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike, replacing
 from ..runtime.formats import GGUF_TYPES, Format
-from ..storage.cache import cached, code_digest, generator_digest
+from ..storage.cache import cached, generator_digest
 from ..storage.home import cache_folder, digest
 from ..targets import Target, find_target
 from ..workloads import Workload
@@ -105,10 +106,7 @@ def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int,
 
 def _on_demand_plugin(target: Target, memory: float | None) -> Path:
     """In a folder for the libraries that it asks for. Tuning, an upgrade or another limit leads to another folder."""
-    paths = records.user_logs() + records.shipped_logs()
-    logs = [(str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in paths]
-    schedules, their_files = registry.installed_code()
-    key = target.name, cpu.name(), logs, schedules, code_digest(their_files)
+    key = target.name, state()
     plugin = cached(lambda: _build_plugin(target), "on-demand plug-in", key)
     folder = cache_folder().absolute() / f"run-{digest(generator_digest(), key, memory)}"
     path = folder / "libggml-tmac.so"

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tvm import tirx
-
 from ..compiler import estimating
 from ..compiler.lowering import lower
 from ..compiler.scheduling import Scheduler
+from ..compiler.unswitching import without_options
 from ..definitions.attention.operands import Tile
 from ..definitions.definition import Definition
-from ..definitions.rewriting import substitute
 from ..knobs import AttentionProblem, Knobs, Pins, pins_text
 from ..runtime.caches import Cache
 from ..runtime.errors import TmacError
@@ -52,9 +50,8 @@ class AttentionKernel(Program):
     def cycles(self) -> float:
         """llvm-mca's estimate for one call, with no bias and no cap."""
         definition, function, _ = self.prepared
-        plain = {each: tirx.const(0, each.ty.dtype) for each in function.params if each.name in ("has_bias", "cap")}
-        function = function.with_body(substitute(function.body, plain))
-        return estimating.whole_call(lower(definition, function, "estimated", self.target), self.target)
+        module = lower(definition, without_options(function), "estimated", self.target)
+        return estimating.whole_call(module, self.target)
 
     def definition(self) -> Definition:
         return self.schedule.parts()[self.part].define(self.tile)

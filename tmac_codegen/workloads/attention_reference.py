@@ -25,7 +25,7 @@ def stored(values: NDArray[Any], type: str) -> NDArray[Any]:
 
 def _values(array: NDArray[Any], rows: Rows) -> NDArray[np.float64]:
     if rows.type in _PLAIN:
-        return np.ascontiguousarray(array).view(_PLAIN[rows.type]).astype(np.float64)
+        return np.asarray(np.ascontiguousarray(array).view(_PLAIN[rows.type]), np.float64)
     return np.asarray(gguf.dequantize(np.ascontiguousarray(array), gguf.GGMLQuantizationType[rows.type]), np.float64)
 
 

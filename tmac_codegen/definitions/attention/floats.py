@@ -1,4 +1,4 @@
-"""Attention's products in float32. A few rows read the cache itself, and a prompt reads a tile that was widened once."""
+"""Attention's products in float32. A few rows read the cache itself, and a prompt a tile that was widened once."""
 
 from tvm import te
 

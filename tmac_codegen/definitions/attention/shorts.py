@@ -1,8 +1,8 @@
 """Attention's products in 16-bit integers, which some CPUs multiply at twice the rate of floats.
 
 Each query, key and value is scaled to a length of 32,700, and rounded. Every element then fits 16 bits, and by the
-Cauchy-Schwarz inequality every score fits 32. A score is off by about |q| · |key| / 80,000, whatever the channels' sizes,
-so the driver gives a tile to the products in floats where those lengths are too great.
+Cauchy-Schwarz inequality every score fits 32. A score is off by about |q| · |key| / 80,000, whatever the channels'
+sizes, so the driver gives a tile to the products in floats where those lengths are too great.
 
 A row's weights are multiplied by their values' lengths, and scaled to a sum of 32,700, so the second product fits too.
 """

@@ -2,9 +2,9 @@
 
     y  =  Σ key  softmax(logits) · values,      logits  =  cap · tanh(q · keys / cap)  +  bias
 
-A row's state is the greatest logit so far, `top`, and two sums that are relative to it: `total`, of its weights, and `out`,
-of its weighted values. Each tile updates them, and in the end y = out / total. Logits are in powers of two: the driver
-multiplies q, the cap and the bias by log₂e. A bias of -∞ hides a key, whatever its score is.
+A row's state is the greatest logit so far, `top`, and two sums that are relative to it: `total`, of its weights, and
+`out`, of its weighted values. Each tile updates them, and in the end y = out / total. Logits are in powers of two: the
+driver multiplies q, the cap and the bias by log₂e. A bias of -∞ hides a key, whatever its score is.
 """
 
 from abc import ABC, abstractmethod
