@@ -75,6 +75,9 @@ def _add_tokens(writer: GGUFWriter, tokenizer: dict[str, Any], settings: dict[st
             raise TmacError(f"it cuts text into words by {cuts}, which is none of llama.cpp's {known}")
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_PRE_TOKENIZERS[cuts])
+        writer.add_add_space_prefix(False)
+        # Some pre-tokenizers would otherwise drop the space before punctuation as they decode.
+        writer.add_bool("tokenizer.ggml.clean_spaces", bool(settings.get("clean_up_tokenization_spaces")))
 
 
 def _tokens(tokenizer: dict[str, Any], settings: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
