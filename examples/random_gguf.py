@@ -1,18 +1,24 @@
 """GGUF files of random weights, with Llama's architecture and a vocabulary that spells text in bytes.
 
-    python examples/random_gguf.py OUTPUT.gguf MIX [LLAMA_QUANTIZE] [--experts] [--layers N]
+    python examples/random_gguf.py OUTPUT.gguf MIX [LLAMA_QUANTIZE] [--experts | --like MODEL] [--layers N]
 
 writes one with a 3B model's shapes, in a mix of types that llama-quantize knows, such as Q4_K_M. With --experts, it
-has the shapes of four of Qwen3-30B-A3B's layers.
+has the shapes of four of Qwen3-30B-A3B's layers. --like gives a few layers of llama-2-7b or bitnet-3b.
+
+MIX may also be a checkpoint's format, such as w2g128z, or `ternary`. The file is then what `tmac convert` would write.
 """
 
 import argparse
+import re
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
 import numpy as np
+
+import tmac_codegen as tmac
+from tmac_codegen.converting.blocks import encode, exact_type
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,10 @@ class Shape:
 
 # A twelfth of its 48 layers, and so of its vocabulary, which keeps the output head's share of the work.
 QWEN3_30B = Shape(4, 2048, 768, 32, 4, 151936 // 12, experts=128, tied=False, experts_used=8, head_size=128)
+LIKE = {  # likewise, of 32 and 26 layers
+    "llama-2-7b": Shape(4, 4096, 11008, 32, 32, 32000 * 4 // 32, tied=False),
+    "bitnet-3b": Shape(4, 3200, 8640, 32, 32, 32002 * 4 // 26),
+}
 
 
 def finish(writer: gguf.GGUFWriter) -> None:
@@ -90,6 +100,33 @@ def write_dense(path: Path, shape: Shape) -> None:
     for name, size in shape.tensors().items():
         values = random.standard_normal(size, np.float32) * np.float32(0.02)
         writer.add_tensor(name, values + 1 if "norm" in name else values)
+    finish(writer)
+
+
+def random_weights(format: str, outputs: int, inputs: int, random: np.random.Generator) -> tmac.QuantizedWeights:
+    if format == "ternary":
+        codes = random.integers(3, size=(outputs, inputs), dtype=np.uint8)
+        return tmac.QuantizedWeights(codes, np.full((outputs, 1), 1 / 64), 2, -1, 1)
+    parsed = tmac.Format.parse(format)
+    levels, per_group = 1 << parsed.bits, (outputs, parsed.groups(inputs))
+    codes = random.integers(levels, size=(outputs, inputs), dtype=np.uint8)
+    scales = (random.uniform(0.03, 0.06, per_group) / levels).astype(np.float16)
+    zeros = random.integers(levels // 2 - 1, levels // 2 + 1, per_group) if parsed.zeros == "integer" else levels // 2
+    return tmac.QuantizedWeights(codes, scales, parsed.bits, parsed.group or -1, zeros)
+
+
+def write_converted(path: Path, shape: Shape, format: str) -> None:
+    """As in a quantiser's checkpoint, the embedding and the head are dense."""
+    writer, random = shape.writer(path), np.random.default_rng(0)
+    for name, size in shape.tensors().items():
+        if len(size) == 1 or "gate_inp" in name or not name.startswith("blk."):
+            values = random.standard_normal(size, np.float32) * np.float32(0.02)
+            writer.add_tensor(name, values + 1 if "norm" in name else values.astype(np.float16))
+        else:
+            weights = random_weights(format, int(np.prod(size[:-1])), size[-1], random)
+            kind = exact_type([weights])
+            blocks = encode(weights, kind, factor=1)[0].reshape(*size[:-1], -1)
+            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
     finish(writer)
 
 
@@ -111,7 +148,10 @@ def write_quantised(path: Path, shape: Shape, mix: str, llama_quantize: Path | s
     dense, narrow, importance = (path.with_suffix(suffix) for suffix in (".dense", ".narrow", ".importance"))
     hidden, head_size = (256, 8) if shape.head_size else (32 * shape.heads, 0)
     experts = min(shape.experts, 16)
-    smaller = replace(shape, hidden=hidden, head_size=head_size, experts=experts, feed_forward=256, tokens=512)
+    # Where a width is no multiple of 256, llama-quantize falls back to other types, so it must be none here either.
+    hidden += 2 * shape.heads * bool(shape.hidden % 256)
+    inner = 288 if shape.feed_forward % 256 else 256
+    smaller = replace(shape, hidden=hidden, head_size=head_size, experts=experts, feed_forward=inner, tokens=512)
     write_dense(dense, smaller)
     options = []
     if mix.upper().startswith(("IQ1", "IQ2", "IQ3")):
@@ -137,7 +177,12 @@ if __name__ == "__main__":
     parser.add_argument("mix")
     parser.add_argument("llama_quantize", nargs="?", default="llama-quantize")
     parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--like", choices=LIKE)
     parser.add_argument("--layers", type=int)
     given = parser.parse_args()
-    model = QWEN3_30B if given.experts else Shape()
-    write_quantised(given.output, replace(model, layers=given.layers or model.layers), given.mix, given.llama_quantize)
+    model = QWEN3_30B if given.experts else LIKE.get(given.like, Shape())
+    model = replace(model, layers=given.layers or model.layers)
+    if re.fullmatch(r"ternary|w[2-8]g[0-9]+z?", given.mix):
+        write_converted(given.output, model, given.mix)
+    else:
+        write_quantised(given.output, model, given.mix, given.llama_quantize)

@@ -200,6 +200,33 @@ def test_a_saved_model_has_the_bytes_that_were_loaded(llama, model, tmp_path, ti
     assert saved == loaded
 
 
+# ---- True formats ----
+
+
+@pytest.mark.parametrize(("format", "experts"), [("w2g128z", 0), ("w4g128z", 4)])
+def test_a_converted_model_runs_reads_back_and_is_mapped_in_its_true_format(llama, making, tmp_path, format, experts):
+    path = tmp_path / "model.gguf"
+    making.write_converted(path, making.Shape(1, 256, 256, 4, 4, tokens=303, experts=experts), format)
+    ours = llama.compare(path, "mmap", f"save={tmp_path}/saved.gguf")[1]
+    loaded, saved = (
+        {t.name: t.data.tobytes() for t in gguf.GGUFReader(p).tensors} for p in (path, tmp_path / "saved.gguf")
+    )
+    assert saved == loaded
+    bundle = tmac.export(path, tmp_path / "bundle", weights=True, ggml=True)
+    assert {str(layer.format) for layer in tmac.read_model(path).in_true_formats().layers.values()} == {format}
+    mapped = llama("logits", path, 2, "mmap", environment=loading(bundle))
+    served, share = re.findall(r"([\d.]+)%", mapped.said[0])[:2]
+    assert served == share != "0.0"  # so the plug-in found the format in which `export` packed them
+    np.testing.assert_array_equal(mapped.values, ours.values)
+
+
+def test_a_converted_model_takes_the_memory_of_its_true_format(llama, making, small, tmp_path):
+    path = tmp_path / "model.gguf"
+    making.write_converted(path, making.Shape(6, 1024, 4096, 8, 1, tokens=303), "w2g128z")  # 50 MB, and truly 24
+    least, ours = (llama("logits", each, 2, "mmap", environment=running.environment()) for each in (small, path))
+    assert ours.bytes("RssAnon") < least.bytes("RssAnon") + 0.8 * path.stat().st_size
+
+
 # ---- What it says ----
 
 

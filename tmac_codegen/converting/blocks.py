@@ -91,8 +91,8 @@ def _holds(type_name: str, sample: QuantizedWeights) -> bool:
 def _folded_codes(weights: QuantizedWeights, type_name: str, group: NDArray[np.intp]) -> Bytes:
     kind = TYPES[type_name]
     zeros = np.broadcast_to(weights.zeros, weights.scales.shape).take(group, 1)
-    shifts: Bytes = (kind.zero - zeros).astype(np.uint8)
-    return weights.codes.reshape(weights.outputs, -1, kind.inputs) + shifts[..., None]
+    shifts = (kind.zero - zeros).astype(np.uint8)
+    return np.asarray(weights.codes.reshape(weights.outputs, -1, kind.inputs) + shifts[..., None], np.uint8)
 
 
 def _as_float16(values: NDArray[np.float32]) -> NDArray[np.float32]:

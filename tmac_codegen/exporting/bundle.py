@@ -89,7 +89,7 @@ def export(
         lineup(targets[0], workload.format, wanted).require_pins_to_fit(Problem(workload, LARGEST_TILE))
     for each, known in zip(targets, choosing.winners(targets, tuned_for, target != "host"), strict=True):
         own = choosing.entries(
-            selection.layers, each, known, wanted if each is targets[0] else replace(wanted, pins=())
+            selection.layers + selection.wider, each, known, wanted if each is targets[0] else replace(wanted, pins=())
         )
         # Pins are for the layers, if there are any.
         attending = attention_entries(attention, each, known, () if own or each is not targets[0] else wanted.pins)

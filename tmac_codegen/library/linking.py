@@ -17,7 +17,17 @@ from .catalogue import Catalogue
 from .gguf_table import gguf_table
 from .sources import c_sources, interface
 
-_DRIVER = ("features.c", "layer.c", "multiply.c", "group.c", "pack.c", "pack_gguf.c", "gguf.c", "gguf_table.c")
+_DRIVER = (
+    "features.c",
+    "layer.c",
+    "multiply.c",
+    "group.c",
+    "pack.c",
+    "pack_gguf.c",
+    "gguf.c",
+    "gguf_table.c",
+    "narrow.c",
+)
 _ATTENTION = ("attention.c", "attention_part.c")
 _FOR_APPS = ("file.c", "load.c", "rows.c")  # Python calls none of these, so only an exported bundle compiles them
 

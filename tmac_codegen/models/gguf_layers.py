@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from .ggml_types import TYPES
 from .gguf_header import GgufFile, open_gguf
 from .model import Entry, Layer, LayerInfo, rotated
 from .tensors import REALS, Index, Tensor, blame, take_bias
+from .true_formats import narrowed, true_format
 
 _I2_S_BLOCK_BYTES = {"x86": 32, "arm": 16}  # by the build of bitnet.cpp that wrote the file
 
@@ -103,12 +104,28 @@ def _layers(
     def decode(first: int, start: int, stop: int) -> QuantizedWeights:
         return rows(tensor, first + start, first + stop)
 
+    @cache
+    def truly() -> Format | None:
+        """One for a whole stack of experts, as the plug-in packs it."""
+        return true_format(tensor.dtype, tensor.read().reshape(count * outputs, -1)) if tensor.dtype in TYPES else None
+
     info = LayerInfo(format, outputs, inputs, tensor.nbytes // count)
     bias = take_bias(tensors, tensor.name, (*experts, outputs))
     for expert in range(count):
         name = f"{tensor.name}.{expert}" if experts else tensor.name
         layer = Layer(info, tensor.file, partial(decode, expert * outputs), bias(expert))
+        layer = replace(layer, narrowed=partial(_narrowed, layer, truly))
         yield name, layer if factors is None else _scaled(layer, factors[expert])
+
+
+def _narrowed(layer: Layer, truly: Callable[[], Format | None]) -> Layer:
+    if not (format := truly()):
+        return layer
+
+    def decode(start: int, stop: int) -> QuantizedWeights:
+        return narrowed(layer.decode(start, stop), format)
+
+    return replace(layer, info=replace(layer.info, format=format), decode=decode)
 
 
 def _scaled(layer: Layer, factor: np.float32) -> Layer:
@@ -129,7 +146,14 @@ def _scaled(layer: Layer, factor: np.float32) -> Layer:
         weights.format = format
         return weights
 
-    return replace(layer, info=replace(layer.info, format=format), decode=decode, stored=layer)
+    narrow = layer.narrowed
+    return replace(
+        layer,
+        info=replace(layer.info, format=format),
+        decode=decode,
+        stored=layer,
+        narrowed=(lambda: _scaled(narrow(), factor)) if narrow else None,
+    )
 
 
 def _block_rows(tensor: Tensor, start: int, stop: int) -> QuantizedWeights:

@@ -34,6 +34,7 @@ class Layer:
     decode: Callable[[int, int], QuantizedWeights]  # the outputs from start to stop
     bias: Callable[[], NDArray[np.float32]] | None = None
     stored: "Layer | None" = None  # the matrix as the file has it, where a factor has been folded into this one
+    narrowed: "Callable[[], Layer] | None" = None  # the same in its true format, which takes reading it to find
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,19 @@ class Model(Mapping[str, QuantizedWeights]):
         """The matrices as the file has them, for a runtime that applies their factors and rotations itself."""
         left = {name: entry for name, entry in self.uncovered.items() if name not in self._stored}
         return Model(self.file, [*self._stored.items(), *left.items(), *((name, Vector()) for name in self.vectors)])
+
+    def in_true_formats(self) -> "Model":
+        """The same values, without the bits and the repeated scales that a GGUF tensor's type has and doesn't need."""
+
+        def narrowed(layer: Layer) -> Layer:
+            return layer.narrowed() if layer.narrowed else layer
+
+        if all(narrowed(layer).info == layer.info for layer in self._stored.values()):
+            return self
+        entries: list[Entry] = [(name, narrowed(layer)) for name, layer in self._layers.items()]
+        for name, left in self.uncovered.items():
+            entries.append((name, Rotated(narrowed(self._stored[name])) if name in self._stored else left))
+        return Model(self.file, [*entries, *((name, Vector()) for name in self.vectors)])
 
     def is_as_stored(self, name: str) -> bool:
         """Whether no factor has been folded into a layer."""

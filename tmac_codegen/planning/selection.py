@@ -26,6 +26,7 @@ Named: TypeAlias = PathLike | Workload | Attention | Model
 @dataclass
 class Selection:
     layers: Counter[Workload] = field(default_factory=Counter)  # how many there are of each
+    wider: Counter[Workload] = field(default_factory=Counter)  # those in a true format, as their GGUF types
     attention: Counter[Attention] = field(default_factory=Counter)  # likewise. A model's has an F16 cache.
     named_attention: list[Attention] = field(default_factory=list)  # without the models'
     models: list[tuple[Model, list[str]]] = field(default_factory=list)  # each with its covered layers' names
@@ -105,6 +106,7 @@ def _read(source: PathLike, format_name: str | None) -> Model:
 
 
 def _add_model(selection: Selection, model: Model, targets: Sequence[Target]) -> None:
+    typed, model = model.as_stored().layers, model.in_true_formats()
     covered = []
     for name, layer in model.layers.items():
         if refusal := _refusal(layer.format, targets):
@@ -116,6 +118,8 @@ def _add_model(selection: Selection, model: Model, targets: Sequence[Target]) ->
     for name, layer in model.as_stored().layers.items():
         if layer != model.layers.get(name) and not _refusal(layer.format, targets):
             selection.layers[Workload(layer.format, layer.outputs, layer.inputs)] += 1
+        if layer != typed[name] and not _refusal(typed[name].format, targets):
+            selection.wider[Workload(typed[name].format, layer.outputs, layer.inputs)] += 1
     for (heads, key_heads, *sizes), count in heads_of(model.file).items():
         with contextlib.suppress(TmacError):  # llama.cpp keeps the attention that has no kernel
             selection.attention[Attention(Cache(*(Rows("F16", size) for size in sizes)), heads, key_heads)] += count

@@ -150,6 +150,10 @@ static inline int items_for(const layout *l, int field, int inputs) {
 /* Packs row `from` of the source as the layer's `output`. The outputs of a block must come in order. */
 int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t from, float zero, void *packed, int64_t output);
 
+/* Adds one whole record of an output to a block that was cleared, in a layout with no head, grid or second level. */
+int tmac_pack_group(const tmac_layer *layer, const uint8_t *codes, float scale, float zero, float offset, void *packed,
+                    int64_t output, int64_t record);
+
 static inline int check_buffer(const void *buffer, size_t size, size_t needed) {
   if (!buffer || !needed) return TMAC_ERROR_ARGUMENT;
   if ((uintptr_t)buffer % ALIGNMENT) return TMAC_ERROR_ALIGNMENT;

@@ -136,6 +136,19 @@ int tmac_pack_row(const tmac_layer *layer, const tmac_source *source, int64_t fr
   return error;
 }
 
+int tmac_pack_group(const tmac_layer *layer, const uint8_t *codes, float scale, float zero, float offset, void *packed,
+                    int64_t output, int64_t record) {
+  const layout *l = layout_of(layer);
+  uint8_t *start = (uint8_t *)packed + HEADER_BYTES + output / l->rows * block_bytes(layer) + record * l->record_bytes;
+  strip s; /* an initialiser would call memset */
+  s.codes = codes, s.count = (int)least(l->inputs, layer->inputs - record * l->inputs);
+  s.scale = scale, s.zero = zero, s.offset = offset;
+  int error = TMAC_OK;
+  for (const piece *p = l->pieces; !error && p < l->pieces + l->piece_count; p++)
+    error = (p->field == CODES ? put_codes : put_values)(l, p, &s, start + p->offset, (int)(output % l->rows));
+  return error;
+}
+
 int tmac_pack(const tmac_layer *layer, const tmac_source *source, void *packed, size_t packed_size) {
   if (!is_found(layer) || !source || !source->codes || !source->scales) return TMAC_ERROR_ARGUMENT;
   const layout *l = layout_of(layer);

@@ -98,6 +98,17 @@ int tmac_pack_gguf(const tmac_layer *layer, int type, const void *blocks, size_t
 int tmac_unpack_gguf(const tmac_layer *layer, int type, const void *packed, size_t packed_size, int64_t first_output,
                      int64_t outputs, void *blocks, size_t blocks_size);
 
+/* A Q4_0, Q4_1, Q5_0, Q5_1 or Q8_0 tensor may have narrower codes or longer groups than its type, as those from
+ * `tmac convert` do. This names the format that holds its values at their true size, such as "w2g128z". For an
+ * ordinary tensor it returns TMAC_ERROR_FORMAT, after reading only its first blocks. */
+int tmac_true_format(int type, const void *blocks, size_t blocks_size, int64_t outputs, int64_t inputs, char format[32]);
+
+/* As tmac_pack_gguf and tmac_unpack_gguf, for a layer of that format. */
+int tmac_pack_narrowed(const tmac_layer *layer, int type, const void *blocks, size_t blocks_size, void *packed,
+                       size_t packed_size, struct tmac_pool *pool);
+int tmac_unpack_narrowed(const tmac_layer *layer, int type, const void *packed, size_t packed_size, int64_t first_output,
+                         int64_t outputs, void *blocks, size_t blocks_size);
+
 /* Gives the layer its weights, which must outlive it. `bias` is [outputs] or NULL.
  * `order` is [inputs] or NULL: column j of the codes multiplies x[order[j]]. */
 int tmac_bind(tmac_layer *layer, const void *packed, size_t packed_size, const float *bias, const int32_t *order);

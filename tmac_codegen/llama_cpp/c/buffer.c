@@ -7,6 +7,8 @@ static void *buffer_type[SLOTS];
 typedef struct {
   span addresses, stored_file;
   size_t size;
+  span narrowed; /* addresses for the tensors that are packed in their true formats */
+  size_t narrowed_size;
   load *model;
   weights *first;
   atomic_bool held; /* while a tensor arrives */
@@ -58,21 +60,34 @@ static bool afford(storage *own, const weights *w) {
   return true;
 }
 
+/* Narrowed tensors lie side by side. In their own places, huge pages would fill the room that each leaves. */
+static char *place_for(storage *own, const weights *w) {
+  if (!w->is_narrowed || w->was_set) return w->home;
+  if (!own->narrowed.start) own->narrowed = reserve(own->size);
+  if (!own->narrowed.start) return w->home;
+  char *place = (char *)round_up((uintptr_t)own->narrowed.start, HUGE_PAGE) + own->narrowed_size;
+  own->narrowed_size += packed_bytes(w);
+  return place;
+}
+
 static fate pack(storage *own, weights *w, const char *blocks, bool in_file) {
   const tensor *t = w->tensor;
   if (!find_layers(w, own->model)) return NO_KERNELS;
   if (own->trials[t->type] == UNTRIED) own->trials[t->type] = own->model->on_trial || gives_stock_answers(w) ? PASSED : FAILED;
   if (own->trials[t->type] == FAILED) return FAILED_TRIAL;
+  narrow_layers(w, own->model, blocks);
   own->model->target = w->calls->tmac_target(&w->alone);
   if (use_stored(w, own->stored_file, blocks)) return MAPPED;
-  if ((in_file && !afford(own, w)) || !commit(w->home, packed_bytes(w))) return NO_MEMORY;
+  if (in_file && !afford(own, w)) return NO_MEMORY;
+  char *place = place_for(own, w);
+  if (!commit(place, packed_bytes(w))) return NO_MEMORY;
   if (in_file) fetch_mapped(blocks, ggml.nbytes(t));
   if (!own->pool && !w->calls->tmac_pool_create(cores(), &own->pool)) own->pool_owner = w->calls;
+  __auto_type packer = w->is_narrowed ? w->calls->tmac_pack_narrowed : w->calls->tmac_pack_gguf;
   for (size_t i = 0; i < (size_t)matrices_in(t); i++)
-    if (w->calls->tmac_pack_gguf(&w->shared, t->type, blocks + i * t->nb[2], t->nb[2], w->home + i * w->stride,
-                                 w->packed_size, own->pool))
+    if (packer(&w->shared, t->type, blocks + i * t->nb[2], t->nb[2], place + i * w->stride, w->packed_size, own->pool))
       return UNPACKABLE;
-  w->packed = w->home;
+  w->packed = place;
   return PACKED;
 }
 
@@ -150,6 +165,7 @@ static void free_buffer(void *buffer) {
   }
   free_load(own->model);
   unmap(own->stored_file);
+  unmap(own->narrowed);
   unmap(own->addresses);
   free(own);
 }

@@ -8,5 +8,5 @@ bool has_kernels(const tensor *w) {
   return !tmac_find(name_of(w->type).text, w->ne[1], w->ne[0], 1, &layer);
 }
 
-const kernels *kernels_for(const tensor *, const load *) { return &LINKED; }
+const kernels *kernels_for(const tensor *, const char *, const load *) { return &LINKED; }
 const kernels *kernels_for_attention(const char *) { return &LINKED; }

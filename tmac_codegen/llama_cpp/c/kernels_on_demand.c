@@ -35,18 +35,20 @@ typedef struct {
   char text[80];
 } workload;
 
-static workload workload_of(const tensor *w) {
+static workload workload_of(const tensor *w, const char *format) {
   workload found;
-  snprintf(found.text, sizeof found.text, " %s:%ldx%ld ", name_of(w->type).text, w->ne[1], w->ne[0]);
+  snprintf(found.text, sizeof found.text, " %s:%ldx%ld ", format, w->ne[1], w->ne[0]);
   return found;
 }
 
-/* Those of every matrix that we accepted, and `w`'s. */
-static char *wanted_workloads(const tensor *w, const load *model) {
+/* Those of every matrix that we accepted, and `w`'s. A true format is likely to be that of the others of its type. */
+static char *wanted_workloads(const tensor *w, const char *format, const load *model) {
   char *all = strcpy(needed(calloc(model->count + 1, sizeof(workload))), " ");
   for (size_t i = 0; i <= model->count; i++) {
     if (i < model->count && (model->offers[i].fate != AWAITED || !model->offers[i].multiplied)) continue;
-    const workload one = workload_of(i < model->count ? &model->offers[i].matrix : w);
+    const tensor *each = i < model->count ? &model->offers[i].matrix : w;
+    if (each->type != w->type && strcmp(format, name_of(w->type).text)) continue;
+    const workload one = workload_of(each, each->type == w->type ? format : name_of(each->type).text);
     if (!strstr(all, one.text)) strcat(all, one.text + 1);
   }
   return all;
@@ -95,16 +97,16 @@ static bool load_kernels(char *workloads, kernels *calls) {
 }
 
 /* Libraries stay loaded, and new ones go last, so a workload always gets the same one. */
-const kernels *kernels_for(const tensor *w, const load *model) {
+const kernels *kernels_for(const tensor *w, const char *format, const load *model) {
   static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   static library *libraries;
-  const workload wanted = workload_of(w);
+  const workload wanted = workload_of(w, format);
   pthread_mutex_lock(&mutex);
   library **place = &libraries;
   while (*place && !strstr((*place)->workloads, wanted.text)) place = &(*place)->next;
   if (!*place) {
     library *fresh = *place = needed(calloc(1, sizeof *fresh));
-    fresh->workloads = wanted_workloads(w, model);
+    fresh->workloads = wanted_workloads(w, format, model);
     fresh->loaded = load_kernels(fresh->workloads, &fresh->calls);
   }
   pthread_mutex_unlock(&mutex);

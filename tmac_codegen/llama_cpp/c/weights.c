@@ -6,27 +6,43 @@ void check(const weights *w, int error) {
   abort();
 }
 
-bool find_layers(weights *w, const load *model) {
+static bool find_in_format(weights *w, const char *format, const load *model) {
   const tensor *t = w->tensor;
-  const type_name type = name_of(t->type);
-  if (!is_multiplied(model, t) || !has_kernels(t)) return false;
-  w->calls = model->on_trial ? model->on_trial : kernels_for(t, model);
-  if (!w->calls || w->calls->tmac_find(type.text, t->ne[1], t->ne[0], 1, &w->alone)) return false;
-  if (w->calls->tmac_find(type.text, t->ne[1], t->ne[0], cores(), &w->shared)) return false;
+  w->calls = model->on_trial ? model->on_trial : kernels_for(t, format, model);
+  if (!w->calls || w->calls->tmac_find(format, t->ne[1], t->ne[0], 1, &w->alone)) return false;
+  if (w->calls->tmac_find(format, t->ne[1], t->ne[0], cores(), &w->shared)) return false;
   w->packed_size = w->calls->tmac_packed_size(&w->alone);
   w->stride = round_up(w->packed_size, ALIGNMENT);
+  return true;
+}
+
+bool find_layers(weights *w, const load *model) {
+  const tensor *t = w->tensor;
+  w->is_narrowed = false;
+  if (!is_multiplied(model, t) || !has_kernels(t) || !find_in_format(w, name_of(t->type).text, model)) return false;
   line name = {0};
   add(&name, "dequantize_row_%s", ggml.type_name(t->type));
   w->dequantise = function_in(ggml.library, name.text);
   return true;
 }
 
+/* Its place in the buffer was sized for its type, before its bytes were known. */
+void narrow_layers(weights *w, const load *model, const char *blocks) {
+  const tensor *t = w->tensor;
+  char format[32];
+  if (w->calls->tmac_true_format(t->type, blocks, ggml.nbytes(t), ggml.nrows(t), t->ne[0], format)) return;
+  const size_t room = w->stride;
+  w->is_narrowed = find_in_format(w, format, model) && w->stride <= room;
+  if (!w->is_narrowed) find_layers(w, model);
+}
+
 void unpack_rows(const weights *w, int64_t first, int64_t count, char *blocks) {
   const tensor *t = w->tensor;
+  __auto_type unpack = w->is_narrowed ? w->calls->tmac_unpack_narrowed : w->calls->tmac_unpack_gguf;
   for (int64_t row = first, rows; row < first + count; row += rows) {
     rows = least(first + count - row, t->ne[1] - row % t->ne[1]);
-    check(w, w->calls->tmac_unpack_gguf(&w->alone, t->type, packed_matrix(w, row / t->ne[1]), w->packed_size,
-                                        row % t->ne[1], rows, blocks + (row - first) * t->nb[1], rows * t->nb[1]));
+    check(w, unpack(&w->alone, t->type, packed_matrix(w, row / t->ne[1]), w->packed_size, row % t->ne[1], rows,
+                    blocks + (row - first) * t->nb[1], rows * t->nb[1]));
   }
 }
 

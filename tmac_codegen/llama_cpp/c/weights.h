@@ -17,6 +17,7 @@ typedef struct weights {
   void *raw_copy;      /* beside the packed weights */
   atomic_bool held;    /* while that copy is made */
   bool was_set;
+  bool is_narrowed; /* the layers are of its true format, and not of its type */
   struct weights *next;
 } weights;
 
@@ -25,6 +26,7 @@ static inline size_t packed_bytes(const weights *w) { return w->stride * (size_t
 
 void check(const weights *w, int error);         /* aborts on one */
 bool find_layers(weights *w, const load *model); /* whether it is to be packed, and has kernels */
+void narrow_layers(weights *w, const load *model, const char *blocks); /* to its true format, if that has kernels */
 void unpack_rows(const weights *w, int64_t first, int64_t count, char *blocks); /* counted through the whole stack */
 void read_bytes(const weights *w, char *into, size_t offset, size_t size);
 void add_raw_copy(weights *w); /* the packed weights stay, as another context may be using them */
