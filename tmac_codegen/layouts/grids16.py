@@ -19,7 +19,6 @@ own entry, so nothing is looked up.
 """
 
 import functools
-from collections.abc import Sequence
 
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
@@ -33,7 +32,6 @@ MOST_ENTRIES = 1024  # a longer grid is stored by halves of its runs, which are 
 MOST_WHOLE_ENTRIES = 2048  # whose table stays in the first cache
 
 
-@functools.cache
 def grids16(format: Format) -> Layout:
     runs, width = format.grid.entries, _level_bits(format)
     if len(runs) > MOST_ENTRIES or format.grid.run * width > 16:
@@ -47,7 +45,6 @@ def grids16(format: Format) -> Layout:
     return _layout("grids16", format, _table(runs, width), format.grid.flag_run)
 
 
-@functools.cache
 def whole_grids16(format: Format) -> Layout:
     """For CPUs that load entries one by one. It is `grids16` unless that would halve runs that could stay whole."""
     runs, width = format.grid.entries, _level_bits(format)
@@ -56,7 +53,6 @@ def whole_grids16(format: Format) -> Layout:
     return _layout("whole-grids16", format, _table(runs, width), format.grid.flag_run)
 
 
-@functools.cache
 def wide_grids16(format: Format) -> Layout:
     """Where a whole code fits a level's bits, it keeps its flag."""
     width = _level_bits(format)
@@ -64,7 +60,8 @@ def wide_grids16(format: Format) -> Layout:
     return _layout("wide-grids16", format, Table(8 // width, width, tuple(range(256))), flag_run)
 
 
-def _table(runs: Sequence[Sequence[int]], width: int) -> Table:
+@functools.cache
+def _table(runs: tuple[tuple[int, ...], ...], width: int) -> Table:
     entries = tuple(sum(level << width * place for place, level in enumerate(run)) for run in runs)
     return Table(len(runs[0]), width, entries)
 
