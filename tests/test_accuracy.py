@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import smollm_gguf
-from tools import attempt, example, path_from, run
+from tools import attempt, example, path_from
 
 import tmac_codegen as tmac
 from tmac_codegen.llama_cpp.saved_logits import SavedLogits
@@ -19,8 +19,9 @@ from tmac_codegen.targets import TARGETS, find_target
 pytestmark = pytest.mark.oracle
 
 BOUND = 1.03
+# All that llama-quantize makes for this model. Its rows are no multiple of Q1_0's block.
 COMMONEST = "Q8_0", "Q4_K_M", "Q4_0"
-OTHERS = """Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_S Q4_1 IQ4_NL IQ4_XS Q3_K_L Q3_K_M Q3_K_S Q2_K Q2_K_S TQ2_0 TQ1_0 Q1_0
+OTHERS = """Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_S Q4_1 IQ4_NL IQ4_XS Q3_K_L Q3_K_M Q3_K_S Q2_K Q2_K_S TQ2_0 TQ1_0 Q2_0
     MXFP4_MOE IQ3_M IQ3_S IQ3_XS IQ3_XXS IQ2_M IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S""".split()  # noqa: SIM905
 WINDOW, MOST_WINDOWS = 256, 24
 TEXT = "\n".join(pydoc_data.topics.topics.values())
@@ -81,7 +82,10 @@ def each_token(saved):
 def quantize(programs, scratch):
     def quantize(source, name, mix, *options):
         importance = ["--imatrix", scratch / "importance.gguf"] * mix.startswith(("IQ", "Q2_K_S"))
-        run(programs / "llama-quantize", *importance, *options, source, scratch / name, mix)
+        done = attempt(programs / "llama-quantize", *importance, *options, source, scratch / name, mix)
+        if "invalid ftype" in done.stderr:
+            pytest.skip(f"this llama.cpp has no {mix}")
+        assert done.returncode == 0, done.stderr
         return scratch / name
 
     return quantize
