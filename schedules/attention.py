@@ -108,7 +108,7 @@ class FewRows(_OnMachine):
         turn, held = sch.split(part.key, [None, min(knobs["held"], lanes)])
         block, vector = sch.split(part.channel, [None, largest_divisor(tile.cache.keys.size // lanes, 32 // lanes)])
         sch.reorder(turn, block, vector, part.row, held, part.lane)
-        self._widen(sch, "keys", vector, lanes, scales_under=block)
+        self._widen(sch, "keys", vector, lanes)
         vectorize(sch, parts, lanes, depth=3)
         clear_sums(sch, parts, block, lanes)
         unroll(sch, vector, scores.row)
@@ -126,19 +126,18 @@ class FewRows(_OnMachine):
         mixed = sch.place("mixed", strip)
         turn, key = sch.split(mixed.key, [None, knobs["unroll"]])
         sch.reorder(turn, key, mixed.row, mixed.channel)
-        self._widen(sch, "values", key, lanes, scales_under=key)
+        self._widen(sch, "values", key, lanes)
         vectorize(sch, "mixed", lanes, depth=2)
         clear_sums(sch, "mixed", turn, lanes)
         vectorize(sch, "out", lanes, depth=2)
         unroll(sch, key)
         return turn
 
-    def _widen(self, sch: Scheduler, stage: str, under: Loop, lanes: int, scales_under: Loop) -> None:
+    def _widen(self, sch: Scheduler, stage: str, under: Loop, lanes: int) -> None:
         sch.place(stage, under)
         vectorize(sch, stage, lanes, depth=2)
-        if sch.has(f"{stage}_scales"):
-            scales = sch.place(f"{stage}_scales", scales_under)
-            unroll(sch, scales.key, scales.block)
+        if sch.has(f"{stage}_scales"):  # they are widened beforehand, so that one load repeats each across a vector
+            vectorize(sch, f"{stage}_scales", sch.extent(sch.loops(f"{stage}_scales").block))
 
 
 class Prompt(_OnMachine):

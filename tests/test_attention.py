@@ -68,14 +68,24 @@ def test_the_reference_by_hand():
     np.testing.assert_allclose(slopes(6, 8), 2.0 ** -np.array([2, 4, 6, 8, 1, 3]))
 
 
-SHAPES = [
-    *("7/1:72", "6/2:80:BF16", "8/1:96:Q8_0", "2/2:128:Q4_0", "16/1:256:F16/Q8_0", "4/2:192/128:Q4_0/BF16"),
+SHAPES = (
+    "6/2:72:BF16",
+    "7/1:80",
+    "8/1:96:Q8_0",
+    "2/2:128:Q4_0",
+    "16/1:256:F16/Q8_0",
+    "4/2:192/128:Q4_0/BF16",
     "16/1:576/512",
-]
+)
 
 
-@every_target
-@pytest.mark.parametrize("text", SHAPES)
+def shapes_by_target():
+    """On the other targets, the first has a size that fills no wide vector, and the knobs' test has the other types."""
+    for target, text in itertools.product(NAMES, SHAPES):
+        yield pytest.param(target, text, marks=[pytest.mark.slow] * (target != HOST.name and text != SHAPES[0]))
+
+
+@pytest.mark.parametrize(("target", "text"), list(shapes_by_target()))
 def test_every_size_grouping_and_type(target, text):
     for tokens, keys in ((1, 1), (1, 255), (2, 70), (5, 130), (17, 90)):
         call = sample(workload(text), tokens, keys)
@@ -203,9 +213,9 @@ def test_a_heavy_key_whose_value_is_small(target, tokens):
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_values_that_only_bfloat16_holds(tokens, size):
-    q, k, v = operands(tokens, 100, heads=6, size=80)
+    q, k, v = operands(tokens, 100, heads=6, size=72)
     call = Call.of(q, stored(k, "BF16"), stored(v.astype(np.float64) * size, "BF16"))
-    assert nmse(library(HOST.name, "6/2:80:BF16").attend(call, 2), exact(call)) <= TOLERANCE
+    assert nmse(library(HOST.name, "6/2:72:BF16").attend(call, 2), exact(call)) <= TOLERANCE
 
 
 @settings(max_examples=60)
