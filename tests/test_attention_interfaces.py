@@ -11,9 +11,12 @@ from tools import require, run
 import tmac_codegen as tmac
 from tmac_codegen import TmacError
 from tmac_codegen.cli import main
+from tmac_codegen.compiler import estimating
 from tmac_codegen.definitions.attention.operands import Tile
 from tmac_codegen.devices import checking
+from tmac_codegen.knobs import AttentionProblem
 from tmac_codegen.planning import records
+from tmac_codegen.planning.attention import attention_lineup, kernels_of
 from tmac_codegen.planning.selection import select
 from tmac_codegen.runtime import Library, manifest
 from tmac_codegen.targets import TARGETS, find_target
@@ -112,6 +115,17 @@ def test_show(stage, shown, capsys):
         require("llvm-mca-22")
     assert main(["show", TEXT, "--stage", stage, "--target", "neon"]) == 0
     assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cache_type", ["F16", "Q8_0"])
+def test_an_estimate_counts_each_product_once(cache_type, monkeypatch):
+    require("opt-22")
+    monkeypatch.setattr(estimating, "cycles", lambda lines, *_, **__: sum("fmla" in line for line in lines))
+    target, workload = TARGETS["neon"], Attention.parse(f"attention:4/1:128:{cache_type}")
+    choice = attention_lineup(target, workload.cache).choose(AttentionProblem(workload, 1), [])
+    (kernel,) = kernels_of(target, workload.cache, choice.schedule, choice.knobs).values()
+    vectors = 4 * choice.knobs["keys"] * 2 * 128 / 4
+    assert vectors <= kernel.cycles() <= 1.05 * vectors  # the rest are the softmax's
 
 
 def test_bench(capsys):

@@ -86,12 +86,20 @@ def _reached(start: int, edges: Edges, allowed: Set[int]) -> set[int]:
 
 def _turns(module: Module) -> list[int]:
     """Each loop's length, in the same order, from LLVM's own analysis. It is 0 where that is unknown."""
-    analysis = "-passes=print<scalar-evolution>", "-scalar-evolution-classify-expressions=0", "-disable-output"
+    passes = "-passes=print<loops>,print<scalar-evolution>"
+    analysis = passes, "-scalar-evolution-classify-expressions=0", "-disable-output"
     try:
         done = subprocess.run([PROGRAM, *analysis], input=module.inspect_source("ll"), capture_output=True, text=True)
     except FileNotFoundError:
         raise TmacError(f"estimating cycles needs {PROGRAM}, which is in Debian's package llvm-22") from None
     if done.returncode:
         raise OSError(f"{PROGRAM} failed: {done.stderr.strip()}")
-    counts = re.findall(r"^Loop \S+ (?:backedge-taken count is (?:i\d+ (\d+)$)?|Unpredictable back)", done.stderr, re.M)
-    return [int(count) + 1 if count else 0 for count in counts]
+    outermost = re.findall(r"^Loop at depth 1 containing: (\S+?)<header>", done.stderr, re.M)
+    counted = r"^Loop (\S+): (?:backedge-taken count is (?:i\d+ (\d+)$)?|Unpredictable back)"
+    turns: list[int] = []
+    nest: list[int] = []
+    for header, count in re.findall(counted, done.stderr, re.M):
+        nest.append(int(count) + 1 if count else 0)
+        if header in outermost:  # LLVM lists the last nest first
+            turns, nest = nest + turns, []
+    return turns
