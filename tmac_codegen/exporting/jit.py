@@ -1,6 +1,7 @@
 """`linear` and `attention`: kernels for this CPU, built on demand. When the cache has them, TVM is never imported."""
 
 import functools
+import time
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,14 @@ def linear(weights: QuantizedWeights, bias: ArrayLike | None = None, *, memory: 
 def attention(*operands: Any, threads: int | None = None, **options: Any) -> NDArray[np.float32]:
     """`attention(q, k, v, mask=None, ...)`, with the best known kernels for this CPU. See `Call.of`."""
     call = Call.of(*operands, **options)
-    return library_for(Attention(call.cache, call.q.shape[2], call.k.shape[2])).attend(call, threads)
+    workload = Attention(call.cache, call.q.shape[2], call.k.shape[2])
+    return _recent_library(workload, second=int(time.monotonic())).attend(call, threads)
+
+
+@functools.lru_cache(16)
+def _recent_library(workload: Attention, second: int) -> Library:
+    """Looking for new tuning results takes longer than a short call, so it is done once a second."""
+    return library_for(workload)
 
 
 def library_for(workload: Workload | Attention, target: str = "host", wanted: Wanted = DEFAULTS) -> Library:
