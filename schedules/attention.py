@@ -77,7 +77,9 @@ class FewRows(_OnMachine):
         blocks = -(-problem.rows // most)
         rows = -(-problem.rows // blocks)
         across = max(count for count in (1, 2, 4, 8) if self.machine.can_hold(rows * count * self.lanes, 32))
-        return Knobs(rows=rows, keys=64, held=min(across, 4), width=across, unroll=4)
+        # So few rows wait for memory, and then gain if two tiles of every head fit well in the second cache.
+        waits = problem.rows <= 4 and problem.workload.cache.keys.nbytes >= 256
+        return Knobs(rows=rows, keys=32 if waits else 64, held=min(across, 4), width=across, unroll=4)
 
     def parts(self) -> dict[str, Part]:
         return {"attend": Part(functools.partial(attend, kind=floats.FromCache), self._attend)}
