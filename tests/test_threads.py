@@ -85,8 +85,9 @@ def test_a_mistake_gets_one_clear_error(experts, library, call, cause):
 @pytest.mark.skipif(not TARGETS["avx2"].runs_here, reason="the bundle is for AVX2")
 def test_a_bundle_from_before_groups_says_so():
     folder = TESTS / "stored/version1"
+    layer = Library(folder).load(folder / "Q4_K.safetensors")
     with pytest.raises(tmac.TmacError, match="export it again"):
-        tmac.Group([Library(folder).load(folder / "Q4_K.safetensors")])
+        tmac.Group([layer])(np.zeros(layer.inputs))
 
 
 @pytest.mark.parametrize("target", TARGETS)
