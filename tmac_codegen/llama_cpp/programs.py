@@ -52,9 +52,12 @@ class Programs:
         return self._bench(model, f"-t {threads} -p {prompt} -n {tokens}")
 
     def bench_context(self, model: Path, threads: int, context: int, tokens: int) -> dict[str, float]:
-        """A prompt that fills the context, and decoding after it. A pass that long needs no warming up."""
+        """A prompt that fills the context, and decoding after it. A pass that long needs no warming up.
+
+        ik_llama.cpp keeps its warm-up, of one token: without that, it would decode with every expert.
+        """
         usage = _usage(self.folder / "llama-bench")
-        start = f"-t {threads} {'--no-warmup' if '--no-warmup' in usage else '-w 0' if '--warmup' in usage else ''}"
+        start = f"-t {threads} {'--no-warmup' if '--no-warmup' in usage else ''}"
         deep = f"-n {tokens} -d {context}" if "--n-depth" in usage else f"-n 0 -gp {context},{tokens}"  # a fork's way
         return self._bench(model, f"{start} -p {context} -n 0")[1] | self._bench(model, f"{start} -p 0 {deep}")[1]
 
