@@ -74,7 +74,8 @@ class Avx2Dot(DotSchedule):
         if batch < 4:
             return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
         widest = 32 if batch >= 32 else 16 if batch >= 16 else 8
-        if batch >= 5 and self.plan(self.layout(format)).shorts:  # widening again is quicker than storing the shorts
+        if batch >= 5 and format.bits == 8 and self.plan(self.layout(format)).shorts:
+            # Widening the codes again is quicker than storing the shorts.
             return Knobs(streams=1, tokens=5, held=5, prefetch=2048, unroll=4, panel=32)
         if batch >= 8 and format.super_group and not format.offsets:
             tokens, held = widest, 2

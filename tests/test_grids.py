@@ -186,8 +186,7 @@ def test_a_bundles_runtime_needs_no_gguf_package(tmp_path):
     layers = {str(format): random_weights(format, 5, 300) for format in (IQ2_XXS, FORMATS[-1])}
     with store.writing(tmp_path / "layers", [*layers], [wide_grids16(each.format) for each in layers.values()]) as out:
         for name, weights in layers.items():
-            packed = packer(wide_grids16).packed(weights)
-            out.add(name, packed.layout, weights.shape, [packed.data], None, None)
+            out.add(name, packer(wide_grids16).packed(weights))
     np.savez(tmp_path / "dense", **{name: weights.dequantize() for name, weights in layers.items()})
     program = """if True:
         import sys

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from stored.making import write_gguf
-from tools import attempt, run
+from tools import attempt, require, run
 
 import tmac_codegen as tmac
 from tmac_codegen.cli import main
@@ -44,6 +44,8 @@ def test_arguments_streams_and_status_pass_through():
     ],
 )
 def test_a_program_behaves_as_under_env(script, tmp_path):
+    if "gcc" in script:
+        require("gcc")
     (temporary := tmp_path / "temporary").mkdir()
     stock, ours = (
         attempt("bash", "-ec", f"{script.replace('$WAY', way)}; echo done", cwd=tmp_path, env=variables)
