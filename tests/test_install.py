@@ -43,7 +43,7 @@ def run(tmp_path):
 
 def test_the_quickstart_sets_itself_up(tmp_path, run):
     printed = run(copy_of_checkout(tmp_path / "copy") / "scripts/quickstart")
-    assert "are right" in printed
+    assert "gave right answers" in printed
     assert "read limit" in printed
 
 
@@ -64,6 +64,6 @@ def test_an_installed_copy_does_the_main_job(tmp_path, run, route):
 
     run(tmac, "tune", WORKLOAD, "--minutes", "0.01", "--threads", "1")
     assert "your results" in run(tmac, "export", WORKLOAD, "-o", "out")
-    assert "are right" in run(tmac, "check", "out")
+    assert "gave right answers" in run(tmac, "check", "out")
     assert "read limit" in run(tmac, "bench", WORKLOAD, "--rounds", "1")
     assert int(run(python, "-c", LINEAR)) == len(list(CHECKOUT.glob("tuned_configs/*/*.jsonl")))

@@ -251,9 +251,10 @@ def test_the_share_is_true_and_names_what_is_left(llama, model, options):
 )
 def test_it_says_why_it_took_nothing(llama, model, mix, option, reason):
     path = model(mix)
-    ours = llama("logits", path, 2, option, environment=running.environment())
+    arguments = "logits", path, 2, option, "no-flash"  # so that attention is stock's too
+    ours = llama(*arguments, environment=running.environment())
     assert [reason in line for line in ours.said] == [True]
-    np.testing.assert_array_equal(ours.values, llama("logits", path, 2, option).values)
+    np.testing.assert_array_equal(ours.values, llama(*arguments).values)
 
 
 def test_each_of_two_threads_loads_is_its_own(llama, model, small):

@@ -1,6 +1,7 @@
 // Writes floats to stdout, for comparing a run with the plug-in against one without.
 //   logits MODEL THREADS [OPTION...]    a prompt's last token, and three more tokens
 //       mmap, mlock, no-repack, no-host, lora=FILE, save=FILE    as llama.cpp has them
+//       no-flash     turns flash attention off
 //       keys=N, values=N   the cache's types, by ggml's numbers
 //       fit          first loads the model with no memory, as `--fit` does
 //       after=FILE   first loads that model, and doesn't use it
@@ -59,6 +60,7 @@ static llama_model_params loading_with(bool mmap, bool mlock) {
 static int logits(const char *path, int threads, std::map<std::string, std::string> options) {
   llama_context_params settings = llama_context_default_params();
   settings.n_threads = settings.n_threads_batch = threads, settings.n_ctx = 256, settings.n_batch = 80;
+  if (options.count("no-flash")) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (options.count("keys")) settings.type_k = ggml_type(std::stoi(options["keys"]));
   if (options.count("values")) settings.type_v = ggml_type(std::stoi(options["values"]));
   for (int pass = 0; options.count("fit") && pass < 2; pass++) {

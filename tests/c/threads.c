@@ -63,10 +63,13 @@ static void run_elastic(const void *w, const void *t, float *y, const void *cons
 }
 static const kernel elastic = {.run = run_elastic, .streams = 2, .tokens = 18, .elastic = 1, .tables = &large, .plainest = &plain_large};
 
-static const choice choices[] = {{.batch = 1, .panel = 16, .kernel = &single}, {.batch = 3, .panel = 9, .kernel = &triple},
-                                 {.batch = 8, .panel = 4, .panel_inputs = SPAN, .kernel = &wide},
+static const int32_t over_1[] = {0, 0}, over_3[] = {0, 1, 2, 0, 1, 2};
+static const int32_t over_8[] = {0, 1, 2, 3, 4, 5, 6, 7, 0, 9, 2, 3, 4, 5, 6, 7};
+static const choice choices[] = {{.batch = 1, .panel = 16, .kernel = &single, .left_over = over_1},
+                                 {.batch = 3, .panel = 9, .kernel = &triple, .left_over = over_3},
+                                 {.batch = 8, .panel = 4, .panel_inputs = SPAN, .kernel = &wide, .left_over = over_8},
                                  {.batch = 13, .panel = 6, .kernel = &elastic},
-                                 {.batch = 40, .panel = 4, .panel_inputs = SPAN, .kernel = &wide}};
+                                 {.batch = 40, .panel = 4, .panel_inputs = SPAN, .kernel = &wide, .left_over = over_8}};
 static const plan only_plan = {.outputs = 1, .inputs = 1, .threads = 1, .choice_count = 5, .choices = choices};
 static const layout only_layout = {.rows = ROWS, .inputs = SPAN, .span = SPAN, .spans = 1, .record_bytes = RECORD_BYTES};
 static const char *const names[] = {"sums", NULL};
