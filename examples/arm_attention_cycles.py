@@ -31,12 +31,14 @@ MAIN = """
 bool ggml_cpu_extra_compute_forward() { return false; }
 bool ggml_cpu_extra_work_size() { return false; }
 int main(int count, char **given) {
-  const int type = atoi(given[1]), tokens = atoi(given[2]), heads = atoi(given[3]), size = atoi(given[4]), keys = atoi(given[5]);
+  const int type = atoi(given[1]), tokens = atoi(given[2]), heads = atoi(given[3]);
+  const int size = atoi(given[4]), keys = atoi(given[5]);
   struct ggml_context *c = ggml_init((struct ggml_init_params){1 << 24});
   struct ggml_tensor *q = ggml_new_tensor_3d(c, GGML_TYPE_F32, size, tokens, heads);
   struct ggml_tensor *k = ggml_new_tensor_2d(c, type, size, keys), *v = ggml_new_tensor_2d(c, type, size, keys);
+  struct ggml_tensor *mask = ggml_new_tensor_2d(c, GGML_TYPE_F16, keys, 64);
   struct ggml_cgraph *graph = ggml_new_graph(c);
-  ggml_build_forward_expand(graph, ggml_flash_attn_ext(c, q, k, v, ggml_new_tensor_2d(c, GGML_TYPE_F16, keys, 64), 1, 0, 0));
+  ggml_build_forward_expand(graph, ggml_flash_attn_ext(c, q, k, v, mask, 1, 0, 0));
   return ggml_graph_compute_with_ctx(c, graph, 1);
 }
 """

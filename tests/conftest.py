@@ -59,7 +59,9 @@ def pytest_configure(config):
 
 
 def _case_of(item):
-    return item.callspec.params.get("case", "") if hasattr(item, "callspec") else ""
+    """A kernel's case. One that is only a name has no library to share."""
+    case = item.callspec.params.get("case", "") if hasattr(item, "callspec") else ""
+    return "" if isinstance(case, str) else case
 
 
 def _is_in_share(item, options):
