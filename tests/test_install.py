@@ -14,7 +14,7 @@ LINEAR = """
 import sys
 import numpy as np
 import tmac_codegen as tmac, tmac_schedules, tmac_tuned_configs
-from tmac_codegen import records
+from tmac_codegen.planning import records
 
 assert all(package.__file__.startswith(sys.prefix) for package in (tmac, tmac_schedules, tmac_tuned_configs))
 w = tmac.quantize(np.random.default_rng(0).standard_normal((256, 256)), "w2g128z")
