@@ -24,16 +24,19 @@ class Estimate:
 def estimate(module: Module, weights: int, target: Target) -> Estimate:
     """For a kernel that multiplies so many `weights` in a record."""
     family, (record, busiest) = architecture(target.arch), trace(module)
-    first = next((place for place, line in enumerate(record) if re.search(family.mode, line)), 0)
-    each = cycles(record[first:] + record[:first], target, turns=1 + _ENOUGH // len(record))
+    each = cycles(_from_its_mode(record, target), target, turns=1 + _ENOUGH // len(record))
     return Estimate(target.core, 1000 * each / weights, sum(bool(re.search(family.spill, line)) for line in busiest))
 
 
 def whole_call(module: Module, target: Target) -> float:
     """The cycles of a kernel whose loops all have fixed lengths."""
-    lines = trace_whole(module)
+    return cycles(_from_its_mode(trace_whole(module), target), target, turns=1)
+
+
+def _from_its_mode(lines: list[str], target: Target) -> list[str]:
+    """Rotated to start at the first instruction that sets the vectors' mode, if there is one."""
     first = next((place for place, line in enumerate(lines) if re.search(architecture(target.arch).mode, line)), 0)
-    return cycles(lines[first:] + lines[:first], target, turns=1)
+    return lines[first:] + lines[:first]
 
 
 def cycles(loop: list[str], target: Target, turns: int) -> float:
