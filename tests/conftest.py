@@ -22,6 +22,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's,
     # Runs that are parts of one suite can share a home, and so their kernels.
     os.environ["TMAC_HOME"] = os.environ.get("TMAC_TEST_HOME") or _home.name
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its threads spin while other workers hold the cores
+    os.environ["TMAC_TAKE_ALL"] = "1"  # or what the plug-in takes would depend on this CPU's timings
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles every module again
     # Zig takes half a minute to build each C library, and keys them on their contents, so runs share those.
     (_zig := Path(__file__).parents[1] / "build/zig-cache").mkdir(parents=True, exist_ok=True)

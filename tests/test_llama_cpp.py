@@ -91,9 +91,9 @@ def making():
 
 @pytest.fixture(scope="module")
 def model(making, prefix, tmp_path_factory):
-    def write(mix, *options, **shape):
+    def write(mix, *options, tokens=303, **shape):
         scratch = tmp_path_factory.mktemp("model")
-        making.write_dense(scratch / "dense.gguf", making.Shape(2, 256, 512, 4, 2, tokens=303, **shape))
+        making.write_dense(scratch / "dense.gguf", making.Shape(2, 256, 512, 4, 2, tokens=tokens, **shape))
         done = attempt(prefix / "bin/llama-quantize", *options, scratch / "dense.gguf", scratch / "model.gguf", mix)
         if "invalid ftype" in done.stderr:
             pytest.skip(f"this llama.cpp has no {mix}")
@@ -396,6 +396,74 @@ def test_a_type_whose_trial_product_differs_is_left_alone(llama, small, tmp_path
     ours, stock = llama("logits", small, 1, "mmap", environment=loading(bundle)), llama("logits", small, 1, "mmap")
     assert ours.said[0].endswith("100.0% in Q4_0 (a trial product differed)")
     assert nmse(ours.values, stock.values.astype(float)) < 2e-3
+
+
+# ---- Races with stock ----
+
+
+@pytest.fixture(scope="module")
+def slow(small, tmp_path_factory):
+    """Kernels that are slow on purpose, as each instruction is a scalar loop. Its name is not the variables' prefix."""
+    folder = tmp_path_factory.mktemp("slow")
+    tmac.export(small, folder, find_target("avx2").emulation(), name="slow", ggml=True)
+    return lambda home: (
+        os.environ
+        | {
+            "GGML_BACKEND_PATH": str(folder / "libggml-slow.so"),
+            "TMAC_TAKE_ALL": "",
+            "TMAC_HOME": str(home),
+        }
+    )
+
+
+@pytest.mark.parametrize(("shape", "options"), [({"tied": False}, ["mmap"]), ({"tied": False, "experts": 4}, [])])
+def test_slow_kernels_leave_everything_as_stock_has_it(llama, model, slow, tmp_path, shape, options):
+    """Bit for bit, so the weights reached the buffer that stock would have repacked them in."""
+    arguments = "logits", model("Q4_0", "--pure", **shape), 2, *options
+    ours = llama(*arguments, environment=slow(tmp_path))
+    assert re.search(r"slow: 0\.0% .* in Q4_0 \(it was faster for one token\)", ours.errors)
+    assert re.search(r"slow: attention over 64/64:F16/F16 is left to llama.cpp \(it was faster for", ours.errors)
+    np.testing.assert_array_equal(ours.values, llama(*arguments).values)
+
+
+def test_a_verdict_is_kept_for_its_cpu_ggml_and_format_version(llama, model, slow, tmp_path):
+    small = model("Q4_0", "--pure", tokens=320)  # stock repacks every matrix or none, so there is one race
+
+    def run_it(environment=None):
+        ours = llama("logits", small, 1, "mmap", "no-flash", environment=environment or slow(tmp_path))
+        return ours.values, re.search(r"slow: (.*)", ours.errors)[1]
+
+    stock = llama("logits", small, 1, "mmap", "no-flash").values
+    assert nmse(run_it()[0], stock.astype(float)) < 2e-3  # this once, the tied embedding isn't repacked
+    np.testing.assert_array_equal(run_it()[0], stock)
+    (path,) = tmp_path.glob("cache/bundle-*/verdicts/*.txt")
+    text = path.read_text()
+    assert re.fullmatch(r"verdict: 1\ncpu: .+\nggml: .+\nrace: our Q4_0, .+\n.+: one token, a prompt\n", text)
+    won = text.replace("one token, a prompt", "nothing")
+    path.write_text(won)
+    assert run_it()[1].startswith("100.0%")
+    path.write_text(text.replace("one token, ", ""))
+    assert run_it()[1].endswith("100.0% in Q4_0 (it was faster for a prompt)")
+    assert run_it(slow(tmp_path) | {"TMAC_TAKE_ALL": "1"})[1].startswith("100.0%")
+    for other in (
+        won.replace(": 1", ": 2", 1),
+        won.replace("cpu: ", "cpu: a"),
+        won.replace("ggml: ", "ggml: a"),
+        won[:-3],
+    ):
+        path.write_text(other)
+        assert run_it()[1].startswith("0.0%")
+        assert path.read_text() == text
+    assert run_it(slow(path))[1].startswith("0.0%")  # where nothing can be written
+
+
+def test_kernels_that_win_their_races_are_used(llama, model, tmp_path):
+    """They lead by about twice on every CPU that has been timed, and would have to trail by a tenth."""
+    path = model("Q3_K_S", "--pure")
+    environment = loading(tmac.export(path, tmp_path, ggml=True)) | {"TMAC_TAKE_ALL": "", "TMAC_HOME": str(tmp_path)}
+    ours = llama.compare(path, "mmap", environment=environment)[1]
+    assert ours.said[0].startswith(ALL)
+    assert "runs on our" in ours.said_of_attention[0]
 
 
 # As llama-cpp-python does, it keeps llama.cpp's names to itself. The parameters are a struct of some size.

@@ -46,11 +46,11 @@ void start(void) {
 # Android 7 has each of these, with the types and constants that glibc's headers give it.
 ANDROID_CALLS = """
     __android_log_write __errno abort calloc clock_gettime close dl_iterate_phdr dladdr dlclose dlopen dlsym fclose
-    fgets fopen fprintf free fscanf get_nprocs getpagesize getpid getrlimit lseek madvise malloc memcmp memcpy memmove
-    memset mlock mmap mprotect mremap munlock munmap open open_memstream pread pthread_cond_destroy pthread_cond_init
-    pthread_cond_signal pthread_cond_wait pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init
-    pthread_mutex_lock pthread_mutex_unlock pthread_self pthread_sigmask realloc
-    sched_getaffinity sched_yield sigfillset snprintf sscanf strcmp strlen strncmp strrchr vsnprintf write
+    fgets fopen fprintf free fscanf get_nprocs getenv getpagesize getpid getrlimit lseek madvise malloc memcmp memcpy
+    memmove memset mkdir mlock mmap mprotect mremap munlock munmap open open_memstream pread pthread_cond_destroy
+    pthread_cond_init pthread_cond_signal pthread_cond_wait pthread_create pthread_join pthread_mutex_destroy
+    pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock pthread_self pthread_sigmask realloc
+    sched_getaffinity sched_yield sigfillset snprintf sscanf strcmp strlen strncmp strrchr strstr vsnprintf write
 """
 
 

@@ -22,16 +22,18 @@ _DISCARD = b"SECTIONS { /DISCARD/ : { *(.text.tvm.fp16.conv) *(.debug_*) *(.eh_f
 # A DLL keeps only those that it calls. The C runtime is for the llama.cpp plug-in.
 _WINDOWS_IMPORTS = {
     "ntdll.dll": "__chkstk",
-    "kernel32.dll": """AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread
-        GetActiveProcessorCount GetCurrentProcess GetCurrentProcessId GetCurrentThreadId GetFileSizeEx GetLastError
-        GetModuleFileNameW GetModuleHandleA GetModuleHandleExW GetProcAddress GetProcessHeap GetStdHandle
-        GlobalMemoryStatusEx HeapAlloc HeapFree InitializeConditionVariable InitializeSRWLock IsProcessorFeaturePresent
-        K32EnumProcessModules K32GetMappedFileNameW MapViewOfFile OutputDebugStringA PrefetchVirtualMemory
-        QueryPerformanceCounter QueryPerformanceFrequency ReadProcessMemory ReleaseSRWLockExclusive
-        SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree
-        VirtualLock VirtualQuery VirtualUnlock WaitForSingleObject WakeConditionVariable WriteFile""",
+    "kernel32.dll": """AcquireSRWLockExclusive AssignProcessToJobObject CloseHandle CreateDirectoryW CreateFileMappingW
+        CreateFileW CreateJobObjectW CreateProcessW CreateThread DuplicateHandle FreeEnvironmentStringsW
+        GetActiveProcessorCount GetCurrentProcess GetCurrentProcessId GetCurrentThreadId GetEnvironmentStringsW
+        GetEnvironmentVariableW GetFileSizeEx GetLastError GetModuleFileNameW GetModuleHandleA GetModuleHandleExW
+        GetProcAddress GetProcessHeap GetStdHandle GlobalMemoryStatusEx HeapAlloc HeapFree InitializeConditionVariable
+        InitializeSRWLock IsProcessorFeaturePresent K32EnumProcessModules K32GetMappedFileNameW LoadLibraryW
+        MapViewOfFile MultiByteToWideChar OutputDebugStringA PrefetchVirtualMemory QueryPerformanceCounter
+        QueryPerformanceFrequency ReadFile ReadProcessMemory ReleaseSRWLockExclusive SetInformationJobObject
+        SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree VirtualLock VirtualQuery
+        VirtualUnlock WaitForSingleObject WakeConditionVariable WideCharToMultiByte WriteFile""",
     "ucrtbase.dll": """__stdio_common_vsprintf abort calloc free malloc memcmp memcpy memmove memset realloc strcmp
-        strlen strncmp""",
+        strlen strncmp strstr wcslen""",
 }
 _APPLE = "macos", "ios", "ios-simulator"
 

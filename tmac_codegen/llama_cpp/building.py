@@ -10,6 +10,7 @@ from ..library.sources import c_source, with_prefix
 from ..runtime.errors import TmacError
 from ..runtime.manifest import WEIGHTS_NAME, library_names
 from ..storage.cache import cached
+from ..storage.home import digest
 from ..targets import Target
 
 _SOURCES = Path(__file__).parent / "c"
@@ -41,7 +42,10 @@ def require_system(target: Target) -> None:
 
 def exported_plugin(archive: bytes, target: Target, prefix: str, stored_tensors: Iterable[str]) -> bytes:
     """With a bundle's kernels linked in."""
-    generated = {"stored_tensors.h": "\n".join(stored_tensors)}
+    generated = {
+        "stored_tensors.h": "\n".join(stored_tensors),
+        "kernels_digest.h": f'#define KERNELS_DIGEST "{digest(archive)}"\n',
+    }
     return _plugin(target, prefix, "kernels_linked.c", generated, [archive])
 
 

@@ -1,5 +1,5 @@
 /* The buffer that llama.cpp loads the matrices into. It is only addresses until a tensor arrives, and each tensor is
- * then mapped from the bundle, packed, or left in the model's file. */
+ * then mapped from the bundle, packed, left in the model's file, or moved to a buffer of llama.cpp's. */
 #include "buffer.h"
 
 static void *buffer_type[SLOTS];
@@ -70,12 +70,14 @@ static char *place_for(storage *own, const weights *w) {
   return place;
 }
 
-static fate pack(storage *own, weights *w, const char *blocks, bool in_file) {
+static fate pack(storage *own, weights *w, const char *blocks, bool in_file, const offer *offered) {
   const tensor *t = w->tensor;
   if (!find_layers(w, own->model)) return NO_KERNELS;
   if (own->trials[t->type] == UNTRIED) own->trials[t->type] = own->model->on_trial || gives_stock_answers(w) ? PASSED : FAILED;
   if (own->trials[t->type] == FAILED) return FAILED_TRIAL;
   narrow_layers(w, own->model, blocks);
+  const fate raced = offered ? race_products(w, blocks, offered->stock_type) : PACKED;
+  if (is_slower(raced)) return raced;
   own->model->target = w->calls->tmac_target(&w->alone);
   if (use_stored(w, own->stored_file, blocks)) return MAPPED;
   if (in_file && !afford(own, w)) return NO_MEMORY;
@@ -83,9 +85,8 @@ static fate pack(storage *own, weights *w, const char *blocks, bool in_file) {
   if (!commit(place, packed_bytes(w))) return NO_MEMORY;
   if (in_file) fetch_mapped(blocks, ggml.nbytes(t));
   if (!own->pool && !w->calls->tmac_pool_create(cores(), &own->pool)) own->pool_owner = w->calls;
-  __auto_type packer = w->is_narrowed ? w->calls->tmac_pack_narrowed : w->calls->tmac_pack_gguf;
   for (size_t i = 0; i < (size_t)matrices_in(t); i++)
-    if (packer(&w->shared, t->type, blocks + i * t->nb[2], t->nb[2], place + i * w->stride, w->packed_size, own->pool))
+    if (packer_of(w)(&w->shared, t->type, blocks + i * t->nb[2], t->nb[2], place + i * w->stride, w->packed_size, own->pool))
       return UNPACKABLE;
   w->packed = place;
   return PACKED;
@@ -104,10 +105,13 @@ static void receive(storage *own, weights *w, const char *blocks) {
   if (!own->loading) begin_loading(own);
   const bool in_file = is_in_file(own, blocks, ggml.nbytes(t));
   forget_contents(w);
-  const fate fate = pack(own, w, blocks, in_file);
-  if (!w->packed) leave_raw(w, blocks, in_file);
-  if (in_file) release_mapped(blocks, ggml.nbytes(t), w->packed);
-  if (own->locking && !own->cannot_lock) keep_resident(own, w);
+  const offer *offered = w->was_set ? NULL : awaited_offer(own->model, t);
+  const fate fate = pack(own, w, blocks, in_file, offered);
+  const bool moved = is_slower(fate) && move_to_stock(w, blocks, offered->stock_type);
+  if (moved) own->budget -= (int64_t)ggml.nbytes(t);
+  if (!w->packed && !moved) leave_raw(w, blocks, in_file);
+  if (in_file) release_mapped(blocks, ggml.nbytes(t), w->packed || moved);
+  if (own->locking && !own->cannot_lock && !moved) keep_resident(own, w);
   if (!w->was_set) settle(own->model, t, fate);
 }
 
@@ -151,7 +155,8 @@ static void fill_tensor(void *, tensor *t, uint8_t value, size_t offset, size_t 
 }
 
 static void clear_buffer(void *buffer, uint8_t value) {
-  for (weights *w = storage_of(buffer)->first; w; w = w->next) memset(writable_bytes(w), value, ggml.nbytes(w->tensor));
+  for (weights *w = storage_of(buffer)->first; w; w = w->next)
+    if (!w->stock_buffer) memset(writable_bytes(w), value, ggml.nbytes(w->tensor));
 }
 
 /* The tensors may be gone already. */
@@ -161,6 +166,7 @@ static void free_buffer(void *buffer) {
   for (weights *w = own->first, *next; w; w = next) {
     next = w->next;
     forget_contents(w);
+    ggml.backend_buffer_free(w->stock_buffer);
     free(w);
   }
   free_load(own->model);

@@ -39,6 +39,13 @@ bool compute(void *context, tensor *op, void *threadpool) {
   return done;
 }
 
+void fill_with_noise(float *values, int64_t count, uint32_t *state) {
+  for (int64_t i = 0; i < count; i++) {
+    *state = *state * 1664525 + 1013904223;
+    values[i] = (float)(*state >> 8) * 0x1p-22f - 2;
+  }
+}
+
 /* Without ggml's barrier, the threads are counted in the result's padding. */
 void wait_for_all(tensor *op, const worker *me) {
   if (ggml.barrier) return ggml.barrier(me->threadpool);

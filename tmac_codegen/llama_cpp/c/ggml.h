@@ -30,6 +30,7 @@ typedef struct {
 #define GGML_CALLS(X)                                                                        \
   X(void *, init, context_settings)                                                          \
   X(void, free, void *)                                                                      \
+  X(int64_t, time_us, void)                                                                  \
   X(const char *, type_name, int)                                                            \
   X(const char *, op_name, int)                                                              \
   X(size_t, nbytes, const tensor *)                                                          \
@@ -58,6 +59,7 @@ typedef struct {
   X(void *, backend_buffer_get_base, void *)                                                 \
   X(size_t, backend_buffer_get_size, void *)                                                 \
   X(int, backend_buffer_get_usage, void *)                                                   \
+  X(void, backend_buffer_set_usage, void *, int)                                             \
   X(int, backend_buffer_init_tensor, void *, tensor *)                                       \
   X(void, backend_buffer_clear, void *, uint8_t)                                             \
   X(void, backend_buffer_free, void *)                                                       \
@@ -68,6 +70,7 @@ typedef struct {
   X(void *, backend_reg_dev_get, void *, size_t)                                             \
   X(void *, backend_reg_get_proc_address, void *, const char *)                              \
   X(const char *, backend_dev_name, void *)                                                  \
+  X(const char *, backend_dev_description, void *)                                           \
   X(void *, backend_dev_init, void *, const char *)                                          \
   X(void *, backend_dev_host_buffer_type, void *)                                            \
   X(bool, backend_dev_supports_op, void *, const tensor *)                                   \
@@ -110,6 +113,7 @@ const char *link_to_ggml(void *cpu); /* returns the name of a function that this
 type_name name_of(int type);         /* as GGUF spells it: Q4_K */
 bool compute(void *context, tensor *op, void *threadpool); /* runs one operation on the calling thread */
 void wait_for_all(tensor *op, const worker *me);           /* a barrier among the threads that compute `op` */
+void fill_with_noise(float *values, int64_t count, uint32_t *state); /* from -2 to 2 */
 
 static inline size_t device_count(void) { return ggml.backend_dev_count ? ggml.backend_dev_count() : 0; }
 static inline bool is_op(const tensor *op, const char *name) { return !strcmp(ggml.op_name(op->op), name); }

@@ -26,3 +26,4 @@ bool find_lists(void);
 void add_buffer_type(void *type);     /* first in the backend's own list */
 void remove_buffer_type(void);        /* the one that was last added */
 bool publish_buffer_type(void *type); /* adds it for programs to see too, unless one has already asked for the list */
+void *stock_buffer_type(const tensor *op); /* the one that would take the first source, which is being offered to us */

@@ -1,4 +1,5 @@
 #include "kernels.h"
+#include "kernels_digest.h" /* from building.py */
 
 #define X(name) .name = name,
 static const kernels LINKED = {KERNEL_CALLS(X)};
@@ -10,3 +11,10 @@ bool has_kernels(const tensor *w) {
 
 const kernels *kernels_for(const tensor *, const char *, const load *) { return &LINKED; }
 const kernels *kernels_for_attention(const char *) { return &LINKED; }
+
+bool add_kernels_folder(line *path) {
+  add_cache_folder(path);
+  if (!*path->text) return false;
+  add(path, "/bundle-" KERNELS_DIGEST);
+  return true;
+}

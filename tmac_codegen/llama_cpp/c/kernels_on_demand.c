@@ -45,8 +45,9 @@ static workload workload_of(const tensor *w, const char *format) {
 static char *wanted_workloads(const tensor *w, const char *format, const load *model) {
   char *all = strcpy(needed(calloc(model->count + 1, sizeof(workload))), " ");
   for (size_t i = 0; i <= model->count; i++) {
-    if (i < model->count && (model->offers[i].fate != AWAITED || !model->offers[i].multiplied)) continue;
-    const tensor *each = i < model->count ? &model->offers[i].matrix : w;
+    const offer *o = i < model->count ? &model->offers[i] : NULL;
+    if (o && !(o->multiplied && (o->fate == AWAITED || is_slower(o->fate)))) continue; /* so a verdict leads to no new build */
+    const tensor *each = o ? &o->matrix : w;
     if (each->type != w->type && strcmp(format, name_of(w->type).text)) continue;
     const workload one = workload_of(each, each->type == w->type ? format : name_of(each->type).text);
     if (!strstr(all, one.text)) strcat(all, one.text + 1);
@@ -86,6 +87,8 @@ static void build_kernels(char *python, char *path, char *workloads) {
   if (error) say("can't start %s to build the kernels: %s", python, strerror(error));
   while (!error && waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
 }
+
+bool add_kernels_folder(line *path) { return add_variable(path->text, sizeof path->text, "TMAC_RUN_FOLDER"); }
 
 static bool load_kernels(char *workloads, kernels *calls) {
   char path[4096], *folder = getenv("TMAC_RUN_FOLDER"), *python = getenv("TMAC_RUN_PYTHON");

@@ -50,3 +50,17 @@ bool publish_buffer_type(void *type) {
   remove_buffer_type();
   return false;
 }
+
+/* It asks the types after ours, as llama.cpp would go on to. */
+void *stock_buffer_type(const tensor *op) {
+  tensor *w = op->src[0];
+  void *ours = w->buffer, *found = NULL;
+  for (void **type = own_list->begin + 1; !found && type < own_list->end; type++) {
+    if (!*type) continue;
+    w->buffer = ggml.backend_buft_alloc_buffer(*type, 0);
+    if (ggml.backend_dev_supports_op(ggml.device, op)) found = *type;
+    ggml.backend_buffer_free(w->buffer);
+  }
+  w->buffer = ours;
+  return found ? found : ggml.backend_cpu_buffer_type();
+}

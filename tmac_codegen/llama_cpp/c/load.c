@@ -1,3 +1,4 @@
+#include "host.h"
 #include "kernels.h"
 
 #define EMBEDDING "token_embd.weight"
@@ -88,11 +89,18 @@ static bool is_wanted_by_gpu(const tensor *op) {
   return false;
 }
 
-static fate consider(load *model, const tensor *op) {
+/* Not one whose rows may be looked up, which llama.cpp's own extra buffers can't do. */
+bool can_change_buffers(const tensor *t) { return *t->name && strcmp(t->name, EMBEDDING); }
+
+/* A race needs the tensor's bytes and its kernels, which come later. Most tensors can still go to stock's buffer then. */
+static fate consider(load *model, const tensor *op, offer *made) {
   const tensor *w = op->src[0];
   const int64_t size = (int64_t)ggml.nbytes(w);
   if (!ggml.is_quantized(w->type) || !has_kernels(w)) return NO_KERNELS;
   if (is_wanted_by_gpu(op)) return FOR_THE_GPU;
+  made->stock_type = stock_buffer_type(op);
+  const fate raced = made->multiplied && !can_change_buffers(w) ? fate_so_far(w->type, made->stock_type) : PACKED;
+  if (is_slower(raced)) return raced;
   if (size > model->room) return NO_MEMORY;
   model->room -= size;
   return AWAITED;
@@ -114,16 +122,17 @@ bool accept_offer(const tensor *op) {
   any_offer = true;
   load *model = load_with_no_buffer();
   if (is_embedding && is_of_another_model(model)) model = begin_load();
-  const fate fate = consider(model, op);
+  offer made = {.matrix = *w, .multiplied = !is_embedding};
+  made.fate = consider(model, op, &made);
   lock(&held);
   offer *place = *w->name ? find_offer(model, w) : NULL;
   if (!place) {
     model->offers = needed(realloc(model->offers, (model->count + 1) * sizeof *model->offers));
     place = &model->offers[model->count++];
   }
-  *place = (offer){.matrix = *w, .multiplied = !is_embedding, .fate = fate};
+  *place = made;
   unlock(&held);
-  return fate == AWAITED;
+  return made.fate == AWAITED;
 }
 
 bool is_multiplied(const load *model, const tensor *t) {
@@ -132,12 +141,15 @@ bool is_multiplied(const load *model, const tensor *t) {
   return found && found->multiplied && found->fate <= AWAITED;
 }
 
-void settle(load *model, const tensor *t, fate fate) {
+offer *awaited_offer(const load *model, const tensor *t) {
   for (size_t i = 0; i < model->count; i++)
-    if (model->offers[i].fate == AWAITED && is_offer_of(&model->offers[i], t)) {
-      model->offers[i].fate = fate;
-      return;
-    }
+    if (model->offers[i].fate == AWAITED && is_offer_of(&model->offers[i], t)) return &model->offers[i];
+  return NULL;
+}
+
+void settle(load *model, const tensor *t, fate fate) {
+  offer *found = awaited_offer(model, t);
+  if (found) found->fate = fate;
 }
 
 static bool awaits_any(const load *model) {

@@ -37,7 +37,7 @@ static bool can_read(const tensor *cache) {
   return false;
 }
 
-/* Builds and tries the kernels, and says what came of it. */
+/* Builds, tries and races the kernels, and says what came of it. */
 static void decide(cache_kind *kind, const tensor *op) {
   const type_name keys = name_of(kind->key_type), values = name_of(kind->value_type);
   line name = {0};
@@ -46,9 +46,9 @@ static void decide(cache_kind *kind, const tensor *op) {
   const char *cause = "no kernels";
   if (calls && !calls->tmac_find_attention(keys.text, kind->key_size, values.text, kind->value_size, &kind->attention)) {
     kind->calls = calls;
-    if (attends_as_stock_does(kind)) return say("attention over %s runs on our %s kernels", name.text, kind->attention.target);
+    cause = attends_as_stock_does(kind) ? reason_for(fate_after(race_attention(kind, name.text))) : "a trial differed";
+    if (!cause) return say("attention over %s runs on our %s kernels", name.text, kind->attention.target);
     kind->calls = NULL;
-    cause = "a trial differed";
   }
   say("attention over %s is left to llama.cpp (%s)", name.text, cause);
 }

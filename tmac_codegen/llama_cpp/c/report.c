@@ -5,10 +5,14 @@ static const char *const REASONS[FATES] = {
     [AWAITED] = "not loaded",
     [NO_KERNELS] = "no kernels",
     [FAILED_TRIAL] = "a trial product differed",
+    [SLOWER_FOR_A_TOKEN] = "it was faster for one token",
+    [SLOWER_FOR_A_PROMPT] = "it was faster for a prompt",
     [FOR_THE_GPU] = "the GPU runs its prompts",
     [NO_MEMORY] = "too little free memory",
     [UNPACKABLE] = "a scale can't be packed",
 };
+
+const char *reason_for(fate fate) { return REASONS[fate]; }
 
 /* The name of a GPU, or NULL. */
 static const char *any_gpu(void) {

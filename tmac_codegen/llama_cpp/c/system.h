@@ -36,6 +36,10 @@ static inline bool holds(span whole, const void *data, size_t size) {
 
 void write_line(const char *line);
 
+/* These two append to a text, in a room of that size. All text is UTF-8. */
+bool add_variable(char *text, size_t size, const char *name); /* of the environment. False if it is unset, empty or too long. */
+void add_processor_details(char *text, size_t size);          /* whatever tells CPUs apart, where ggml's description doesn't */
+
 int cores(void);
 uintptr_t this_thread(void);
 void give_way(void);
@@ -66,9 +70,16 @@ int64_t locked_bytes(span file);                   /* the whole process's if the
 int64_t free_memory(void);                         /* what this process could still take */
 int64_t free_addresses(void);                      /* under a limit, those left once the open models are mapped */
 
+/* ---- Small files. A failure goes unreported. ---- */
+
+void make_folder(const char *path);
+void read_text(const char *path, char *text, size_t size); /* into zeros, of which the last stays */
+void write_text(const char *path, const char *text);
+
 /* ---- Mapped files ---- */
 
-span map_file_beside(const void *address, const char *name); /* in the folder of the library that holds the address */
+/* In the folder of the library that holds the address. With no name, it is that library's own file. */
+span map_file_beside(const void *address, const char *name);
 span mapping_around(const void *data);                       /* if it is a shared, read-only one */
 /* A second mapping of the same pages of the file, which outlives the first. Returns where `data` is in it, or NULL. */
 char *map_again(const void *data, size_t size, span *mapping);

@@ -40,6 +40,15 @@ enum { POPULATE_READ = 22 /* madvise's, since Linux 5.14 */ };
 
 int cores(void) { return get_nprocs(); }
 
+/* ggml calls every ARM CPU "CPU". These are the kinds of its cores. */
+void add_processor_details(char *text, size_t size) {
+  FILE *file = fopen("/proc/cpuinfo", "re");
+  for (char line[256]; file && fgets(line, sizeof line, file);)
+    if ((!strncmp(line, "CPU implementer", 15) || !strncmp(line, "CPU part", 8) || !strncmp(line, "uarch", 5)) && !strstr(text, line))
+      snprintf(text + strlen(text), size - strlen(text), "%s", line);
+  if (file) fclose(file);
+}
+
 /* ---- Libraries ---- */
 
 static int note_path(struct dl_phdr_info *library, size_t, void *paths) {

@@ -8,6 +8,7 @@
 
 void write_line(const char *line) { (void)!write(STDERR_FILENO, line, strlen(line)); }
 int cores(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+void add_processor_details(char *, size_t) {}
 
 void *function_anywhere(const char *name) {
   void *found = NULL;

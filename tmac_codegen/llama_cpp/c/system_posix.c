@@ -10,12 +10,38 @@
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "system.h"
 
 uintptr_t this_thread(void) { return (uintptr_t)pthread_self(); }
 void give_way(void) { sched_yield(); }
+
+bool add_variable(char *text, size_t size, const char *name) {
+  const char *value = getenv(name);
+  if (!value || !*value || strlen(text) + strlen(value) >= size) return false;
+  memcpy(text + strlen(text), value, strlen(value) + 1);
+  return true;
+}
+
+/* ---- Small files ---- */
+
+void make_folder(const char *path) { mkdir(path, 0777); }
+
+void read_text(const char *path, char *text, size_t size) {
+  const int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return;
+  (void)!pread(file, text, size - 1, 0);
+  close(file);
+}
+
+void write_text(const char *path, const char *text) {
+  const int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (file < 0) return;
+  (void)!write(file, text, strlen(text));
+  close(file);
+}
 
 /* ---- Libraries ---- */
 
@@ -76,6 +102,7 @@ span map_file(const char *path) {
 span map_file_beside(const void *address, const char *name) {
   Dl_info own;
   if (!dladdr(address, &own)) return (span){0};
+  if (!name) return map_file(own.dli_fname);
   char path[4096];
   const char *slash = strrchr(own.dli_fname, '/');
   snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - own.dli_fname) : 0, own.dli_fname, name);

@@ -18,6 +18,50 @@ int cores(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
 uintptr_t this_thread(void) { return GetCurrentThreadId(); }
 void give_way(void) { SwitchToThread(); }
 
+void add_processor_details(char *, size_t) {}
+
+typedef struct {
+  wchar_t text[LONGEST_PATH];
+} wide;
+
+static wide widened(const char *text) {
+  wide made;
+  if (!MultiByteToWideChar(CP_UTF8, 0, text, -1, made.text, LONGEST_PATH)) *made.text = 0;
+  return made;
+}
+
+bool add_variable(char *text, size_t size, const char *name) {
+  wide value;
+  const DWORD length = GetEnvironmentVariableW(widened(name).text, value.text, LONGEST_PATH);
+  char *end = text + strlen(text);
+  if (length && length < LONGEST_PATH && WideCharToMultiByte(CP_UTF8, 0, value.text, -1, end, (int)(text + size - end), NULL, NULL))
+    return true;
+  *end = 0;
+  return false;
+}
+
+/* ---- Small files ---- */
+
+static HANDLE open_file(const wchar_t *path, DWORD access, DWORD creation) {
+  return CreateFileW(path, access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL, creation, FILE_ATTRIBUTE_NORMAL, NULL);
+}
+
+void make_folder(const char *path) { CreateDirectoryW(widened(path).text, NULL); }
+
+void read_text(const char *path, char *text, size_t size) {
+  const HANDLE file = open_file(widened(path).text, GENERIC_READ, OPEN_EXISTING);
+  if (file == INVALID_HANDLE_VALUE) return;
+  ReadFile(file, text, (DWORD)size - 1, &(DWORD){0}, NULL);
+  CloseHandle(file);
+}
+
+void write_text(const char *path, const char *text) {
+  const HANDLE file = open_file(widened(path).text, GENERIC_WRITE, CREATE_ALWAYS);
+  if (file == INVALID_HANDLE_VALUE) return;
+  WriteFile(file, text, (DWORD)strlen(text), &(DWORD){0}, NULL);
+  CloseHandle(file);
+}
+
 /* ---- Libraries ---- */
 
 void *library_at(const void *address) {
@@ -110,8 +154,7 @@ int64_t free_memory(void) {
 
 /* The file's size goes to `whole`. A `size` of 0 is all of it. */
 static char *map_part(const wchar_t *path, uint64_t offset, size_t size, size_t *whole) {
-  const HANDLE file = CreateFileW(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL,
-                                  OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+  const HANDLE file = open_file(path, GENERIC_READ, OPEN_EXISTING);
   if (file == INVALID_HANDLE_VALUE) return NULL;
   LARGE_INTEGER length = {0};
   const HANDLE mapping = GetFileSizeEx(file, &length) ? CreateFileMappingW(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
@@ -125,9 +168,9 @@ static char *map_part(const wchar_t *path, uint64_t offset, size_t size, size_t 
 span map_file_beside(const void *address, const char *name) {
   wchar_t path[LONGEST_PATH];
   size_t length = GetModuleFileNameW(library_at(address), path, LONGEST_PATH);
-  if (length + strlen(name) >= LONGEST_PATH) return (span){0};
-  while (length && path[length - 1] != L'\\') length--;
-  while ((path[length++] = (wchar_t)*name++)) continue;
+  if (!length || length + (name ? strlen(name) : 0) >= LONGEST_PATH) return (span){0};
+  while (name && length && path[length - 1] != L'\\') length--;
+  while (name && (path[length++] = (wchar_t)*name++)) continue;
   span file = {0};
   file.start = map_part(path, 0, 0, &file.size);
   return file;

@@ -11,6 +11,7 @@ static bool find_in_format(weights *w, const char *format, const load *model) {
   w->calls = model->on_trial ? model->on_trial : kernels_for(t, format, model);
   if (!w->calls || w->calls->tmac_find(format, t->ne[1], t->ne[0], 1, &w->alone)) return false;
   if (w->calls->tmac_find(format, t->ne[1], t->ne[0], cores(), &w->shared)) return false;
+  memcpy(w->format, format, strlen(format) + 1);
   w->packed_size = w->calls->tmac_packed_size(&w->alone);
   w->stride = round_up(w->packed_size, ALIGNMENT);
   return true;
@@ -86,6 +87,20 @@ void leave_raw(weights *w, const void *blocks, bool in_file) {
   w->borrowed = borrowed;
   w->has_raw = true;
   w->tensor->data = raw;
+}
+
+/* ggml finds a tensor's kernels through its buffer, so from here on it is as if llama.cpp had put it there. */
+bool move_to_stock(weights *w, const void *blocks, void *stock_type) {
+  tensor *t = w->tensor;
+  if (stock_type == ggml.backend_cpu_buffer_type() || !can_change_buffers(t)) return false;
+  w->stock_buffer = ggml.backend_buft_alloc_buffer(stock_type, ggml.backend_buft_get_alloc_size(stock_type, t));
+  if (!w->stock_buffer) return false;
+  ggml.backend_buffer_set_usage(w->stock_buffer, USED_FOR_WEIGHTS);
+  t->buffer = w->stock_buffer;
+  t->data = ggml.backend_buffer_get_base(t->buffer);
+  ggml.backend_buffer_init_tensor(t->buffer, t);
+  ggml.backend_tensor_set(t, blocks, 0, ggml.nbytes(t));
+  return true;
 }
 
 char *writable_bytes(weights *w) {

@@ -7,6 +7,7 @@ enum { ALIGNMENT = 64 };
 typedef struct weights {
   tensor *tensor;
   const kernels *calls;
+  char format[32];            /* its type's name, or its true format */
   tmac_layer alone, shared;   /* for one thread, and for the pool that packs */
   const char *packed;         /* or NULL. A stack of experts is several matrices. */
   size_t packed_size, stride; /* of a matrix, and from one to the next */
@@ -16,6 +17,7 @@ typedef struct weights {
   span borrowed;       /* the model's own file */
   void *raw_copy;      /* beside the packed weights */
   atomic_bool held;    /* while that copy is made */
+  void *stock_buffer;  /* that it has moved to, if llama.cpp is faster there */
   bool was_set;
   bool is_narrowed; /* the layers are of its true format, and not of its type */
   struct weights *next;
@@ -23,6 +25,9 @@ typedef struct weights {
 
 static inline const char *packed_matrix(const weights *w, int64_t index) { return w->packed + (size_t)index * w->stride; }
 static inline size_t packed_bytes(const weights *w) { return w->stride * (size_t)matrices_in(w->tensor); }
+static inline __typeof__(tmac_pack_gguf) *packer_of(const weights *w) {
+  return w->is_narrowed ? w->calls->tmac_pack_narrowed : w->calls->tmac_pack_gguf;
+}
 
 void check(const weights *w, int error);         /* aborts on one */
 bool find_layers(weights *w, const load *model); /* whether it is to be packed, and has kernels */
@@ -31,6 +36,7 @@ void unpack_rows(const weights *w, int64_t first, int64_t count, char *blocks); 
 void read_bytes(const weights *w, char *into, size_t offset, size_t size);
 void add_raw_copy(weights *w); /* the packed weights stay, as another context may be using them */
 void leave_raw(weights *w, const void *blocks, bool in_file); /* `blocks` replace what it held */
+bool move_to_stock(weights *w, const void *blocks, void *stock_type);
 char *writable_bytes(weights *w);
 void forget_contents(weights *w);
 
@@ -40,3 +46,6 @@ bool use_stored(weights *w, span file, const char *blocks);
 
 /* In trial.c. */
 bool gives_stock_answers(const weights *w);
+
+/* In race_products.c. It is PACKED unless llama.cpp is clearly faster in that type of buffer. */
+fate race_products(const weights *w, const char *blocks, void *stock_type);
