@@ -1,6 +1,7 @@
 """Targets, and the architectures that they belong to. Nothing here loads TVM."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
@@ -65,6 +66,8 @@ class Architecture:
     # What this process may use, from what Linux lists. A device is asked with features.c instead.
     usable: Callable[[frozenset[str]], frozenset[str]] = lambda listed: listed
     frame: Callable[[str], int] = lambda assembly: 0  # the bytes of stack that a kernel for Linux takes, if it can tell
+    # No less than `frame`, from the object file. It saves generating the code again, as assembly, for most kernels.
+    most_frame: Callable[[bytes], float] = lambda code: math.inf
     # The rest is for estimates, which read the assembly.
     spill: str = "$^"  # a pattern for the lines that move a vector to or from the stack
     mode: str = "$^"  # a pattern for the lines that set the vectors' shape, which llvm-mca must meet first

@@ -77,7 +77,7 @@ class Program(ABC):
 
     def object(self, prefix: str) -> bytes:
         most = 0 if self.target.emulated else self.role.most_stack
-        return cached(lambda: object_code(self._within_stack(self.module(prefix), most)), prefix, self.key, most)
+        return cached(lambda: self._within_stack(self.module(prefix), most), prefix, self.key, most)
 
     @property
     def code_digest(self) -> str:
@@ -102,11 +102,12 @@ class Program(ABC):
             cause = describe(error, path, code.co_firstlineno if code and code.co_filename == path else None)
             raise self._refusal(cause) from error
 
-    def _within_stack(self, module: Module, most: int) -> Module:
-        """Only the assembly tells, since LLVM keeps what it takes out of the loops on the stack."""
-        if most and (taken := architecture(self.target.arch).frame(module.inspect_source("asm"))) > most:
+    def _within_stack(self, module: Module, most: int) -> bytes:
+        """Its object code. Only machine code tells, since LLVM keeps what it takes out of the loops on the stack."""
+        code, arch = object_code(module), architecture(self.target.arch)
+        if most and arch.most_frame(code) > most and (taken := arch.frame(module.inspect_source("asm"))) > most:
             raise self._refusal(f"it takes {taken / 1024:.0f} KB of stack, and may take {most >> 10}")
-        return module
+        return code
 
     def _refusal(self, cause: str) -> TmacError:
         return TmacError(f"{getattr(self.role.schedule, 'name', '')} can't build the {self.role.description}: {cause}")

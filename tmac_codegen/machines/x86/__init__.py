@@ -48,6 +48,12 @@ def _frame(assembly: str) -> int:
     return sum(map(int, re.findall(r"subq\s+\$(\d+), %rsp", assembly)))
 
 
+def _most_frame(code: bytes) -> int:
+    """From all the bytes that could be that subtraction, in its long form or its short one."""
+    forms = re.findall(rb"(?s)\x48(?=\x81\xec(....)|\x83\xec(.))", code)
+    return sum(int.from_bytes(long or short, "little") for long, short in forms)
+
+
 ARCHITECTURE = Architecture(
     "x86_64",
     (_AMX, _AVX512, _AVX512_VNNI, _AVX_VNNI, _AVX2),
@@ -62,4 +68,5 @@ ARCHITECTURE = Architecture(
     ggml_names={"avx512f": "avx512"} | {name: name for name in ("avx2", "avx512_vnni", "avx_vnni", "amx_int8")},
     usable=_usable,
     frame=_frame,
+    most_frame=_most_frame,
 )
