@@ -2,17 +2,19 @@ import ctypes
 
 import numpy as np
 import pytest
-from kernel_cases import CASES, gaussian, library_of, on_this_machine, random_weights
+from kernel_cases import CASES, gaussian, library_of, random_weights
 
+from tmac_codegen.exporting.model_weights import packer
 from tmac_codegen.runtime import reals
 
-BY_LAYOUT = list({case.layout: case for case in map(on_this_machine, CASES[::-1])}.values())
+BY_LAYOUT = list({case.layout: case for case in CASES[::-1]}.values())
 
 
 @pytest.mark.parametrize("case", BY_LAYOUT, ids=str)
 def test_unpacking_gives_back_what_was_packed(case):
     weights = random_weights(case.format, 45, 777)
-    np.testing.assert_array_equal(library_of(case).packed(weights).unpack().dequantize(), weights.dequantize())
+    packed = packer(case.target, [case.layout]).packed(weights)
+    np.testing.assert_array_equal(packed.unpack().dequantize(), weights.dequantize())
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,7 @@ def test_packed_weights_are_at_most_three_percent_larger(case):
 
 @pytest.mark.parametrize("case", list({case.format.real: case for case in BY_LAYOUT}.values()), ids=str)
 def test_c_rounds_a_scale_as_numpy_does(case):
-    library = library_of(case)
+    library = packer(case.target, [case.layout])
     layer = ctypes.byref(library.find(case.format, (1, 1), (1, 1), 1))
     values = gaussian(2000) * np.exp2(np.arange(2000, dtype=np.float32) % 42 - 29)
     np.testing.assert_array_equal(

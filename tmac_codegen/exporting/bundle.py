@@ -109,9 +109,8 @@ def export(
         if weights:
             ((model, names),) = selection.models
             total = sum(model.layers[name].nbytes for name in names)
-            rounding = model_weights.write(
-                draft / WEIGHTS_NAME, model_weights.packer(entries), model, names, lambda n: progress(n, total)
-            )
+            packer = model_weights.packer(targets[0], (entry.layout for entry in entries if entry.target == targets[0]))
+            rounding = model_weights.write(draft / WEIGHTS_NAME, packer, model, names, lambda n: progress(n, total))
         if plugin:
             plugin.write(draft, selection.models[0][0] if weights else None)
     return Bundle(Path(output), entries, selection, unchecked, rounding, attention_kernels)

@@ -1,7 +1,7 @@
 """Packs a model's weights into one file, a few rows at a time."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from ..library.linking import link
 from ..models import Model
-from ..planning.contents import Choice, Entry, Plan
+from ..planning.contents import Entry
 from ..runtime import store
 from ..runtime.abi import HEADER_BYTES
+from ..runtime.layout import Layout
 from ..runtime.library import Library
 from ..runtime.packed import Packed
 from ..runtime.weights import rounding_error
+from ..targets import Target
 
 _WEIGHTS_AT_ONCE = 1 << 23
 
@@ -30,16 +32,10 @@ class Rounding(NamedTuple):
     by_layer: dict[str, float]
 
 
-def packer(entries: Sequence[Entry]) -> Library:
-    """Packs for the bundle's best target, whether or not this CPU can run it."""
-    best = entries[0].target
-    plain = [
-        Entry(best.emulation(), entry.layout, [Plan(1, 1, 1, [Choice(1, schedule, schedule.plainest(), "")])])
-        for entry in entries
-        if entry.target == best
-        for schedule in [entry.plans[0].choices[0].schedule]
-    ]
-    return Library.in_memory(link(plain, "tmac", static=False))
+def packer(target: Target, layouts: Iterable[Layout]) -> Library:
+    """A library with no kernels, which packs for a target whether or not this CPU can run it."""
+    entries = [Entry(target.emulation(), layout, []) for layout in layouts]
+    return Library.in_memory(link(entries, "tmac", static=False))
 
 
 def write(

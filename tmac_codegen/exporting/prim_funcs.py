@@ -15,17 +15,16 @@ from ..definitions.definition import Definition, View
 from ..definitions.rewriting import substitute
 from ..definitions.types import PrimFunc
 from ..knobs import Knobs, Problem
-from ..library.linking import link
 from ..planning import choosing
-from ..planning.contents import Entry
 from ..planning.kernels import Kernel
 from ..planning.registry import Wanted
-from ..runtime import Library, QuantizedWeights, TmacError
+from ..runtime import QuantizedWeights, TmacError
 from ..runtime.abi import HEADER_BYTES
 from ..runtime.files import PathLike
 from ..schedule import Schedule
 from ..targets import find_target
 from ..workloads import Workload
+from .model_weights import packer
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,7 @@ class PrimFuncs:
             (self._problem.batch, workload.inputs),
         ):
             raise TmacError(f"weights of {weights.shape} and activations of {tokens.shape} aren't for {self._problem}")
-        packer = Library.in_memory(link([Entry(find_target("host"), kernel.layout, [])], "tmac", static=False))
-        packed, definition = packer.packed(weights), kernel.definition()
+        packed, definition = packer(kernel.target, [kernel.layout]).packed(weights), kernel.definition()
         sizes = _sizes(kernel, self._problem)
         ordered = tokens if packed.order is None else tokens[:, packed.order]
         memory = {
