@@ -1,5 +1,6 @@
 """The library's hand-written C: the driver, the packer and the pool. No kernel is among it."""
 
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,5 +32,9 @@ def interface(prefix: str, without: Iterable[str] = ()) -> list[str]:
 
 def with_prefix(path: Path, prefix: str) -> bytes:
     """A source file, with the bundle's prefix in place of `tmac`."""
-    text = path.read_text(encoding="utf-8")
+    return _renamed(path.read_text(encoding="utf-8"), prefix)
+
+
+@functools.lru_cache(256)  # every link asks for all the files
+def _renamed(text: str, prefix: str) -> bytes:
     return re.sub(r"\b(tmac|TMAC)(?=_)", lambda found: prefix if found[1] == "tmac" else prefix.upper(), text).encode()

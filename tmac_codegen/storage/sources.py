@@ -1,6 +1,7 @@
 """Reads source files without running them: what their code is apart from comments, and what they import."""
 
 import ast
+import functools
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ _C_TEXT_OR_COMMENT = re.compile(rb"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|/
 _PARSING = threading.Lock()  # Python 3.11's parser keeps one count of its depth for all threads
 
 
+@functools.lru_cache(64)  # every link asks about the same C files
 def bare_code(suffix: str, source: bytes) -> str:
     """Python or C, in a form that comments, docstrings, blank lines and line ends don't change."""
     if suffix in C_SUFFIXES:

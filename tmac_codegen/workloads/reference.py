@@ -1,5 +1,6 @@
 """Sample weights, their exact product with activations, and the check of a kernel against it."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -117,12 +118,19 @@ class Sample:
     def activations(self, batch: int) -> NDArray[np.float32]:
         return self._random.standard_normal((batch, self.weights.inputs), np.float32)
 
-    def judge(self, x: NDArray[np.float32]) -> Callable[[NDArray[np.float32]], Verdict]:
-        """A function that judges outputs for these activations."""
+    @functools.cached_property
+    def _dense(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The distinct rows, and for each input the sum of all its weights' squares."""
         dense = self._distinct.dequantize().astype(np.float64)
+        return dense, np.bincount(self._rows) @ np.square(dense)
+
+    def judge(self, x: NDArray[Any]) -> Callable[[NDArray[np.float32]], Verdict]:
+        """A function that judges outputs for these activations."""
+        dense, squares = self._dense
+        x = x.astype(np.float64)
         exact = (x @ dense.T)[:, self._rows]
         # Errors are set against the outputs' expected size, which a few of them can't upset by cancelling.
-        expected = np.sum((np.square(x, dtype=np.float64) @ np.square(dense).T)[:, self._rows])
+        expected = np.square(x).sum(0) @ squares
         tolerance = TOLERANCE if min(dense.shape) >= 128 else SMALL_TOLERANCE
 
         def verdict(y: NDArray[np.float32]) -> Verdict:
