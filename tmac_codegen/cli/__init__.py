@@ -1,5 +1,7 @@
 """The `tmac` command. It parses and prints; each command imports what it needs only when it runs."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -10,6 +12,9 @@ from .parser import parser, run_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is ours. Collecting among TVM's objects takes a fifth of a short command.
+        gc.set_threshold(10_000)
+        atexit.register(gc.freeze)
     words = sys.argv[1:] if arguments is None else list(arguments)
     try:
         return _run(run_parser().parse_args(words[1:])) if words[:1] == ["run"] else _other(parser().parse_args(words))

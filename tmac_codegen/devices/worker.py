@@ -1,6 +1,7 @@
 """Runs functions in another process, where a crash or a hang costs only that process."""
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -83,6 +84,7 @@ def _receive(inbox: Inbox, timeout: float | None = None) -> bytes:
 
 
 def serve() -> None:
+    gc.set_threshold(10_000)  # at the default, collecting garbage takes a tenth of TVM's import
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a function prints must not mix with the answers
