@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stored.making import problem, python
-from tools import run
+from tools import require, run
 
 from tmac_codegen import export
 from tmac_codegen.machines.x86 import amx
@@ -23,6 +23,7 @@ TESTS = Path(__file__).parent
     [("w2g128z", 16, 8), ("Q4_0", 8, 4), ("Q6_K", 4, 4), ("TQ1_0", 16, 16), ("Q2_K", 16, 8)],
 )
 def test_a_batch_configures_multiplies_and_releases(tmp_path, name, quads, products):
+    require("objdump")
     batch = problem(f"{name}:64x256", 32)
     rivals = registry.lineup(TARGETS["amx"], batch.workload.format)
     schedule = rivals.favourite(32)

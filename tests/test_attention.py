@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import gaussian, loaded
-from tools import needs_qemu
+from tools import needs_qemu, require_to_run
 
 import tmac_codegen as tmac
 from tmac_codegen import TmacError
@@ -32,7 +32,7 @@ few_and_many = pytest.mark.parametrize(
 
 
 def runnable(name):
-    target = TARGETS[name]
+    require_to_run(target := TARGETS[name])
     return target if target.runs_here or needs_qemu(target) else target.emulation()
 
 

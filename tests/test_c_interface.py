@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stored.making import problem
-from tools import attempt, run
+from tools import attempt, require, run
 
 from tmac_codegen import Format, TmacError, export
 from tmac_codegen.planning.kernels import Kernel
@@ -20,6 +20,7 @@ FORMATS = ["w1g128", "w2g128z", "w3g100", "Q2_K", "Q3_K", "Q4_0", "Q4_K", "Q6_K"
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
+    require("cc")
     return export("w4g32:1024x4096", tmp_path_factory.mktemp("bundle"), "avx2,avx512,amx").path
 
 
@@ -50,6 +51,7 @@ def test_only_the_pool_needs_libc_and_every_symbol_has_the_prefix(bundle):
 
 @pytest.mark.parametrize("target", dict.fromkeys(["avx2", find_target("host").name]))
 def test_the_headers_promises(tmp_path, target):
+    require("cc")
     export([f"{name}:256x512" for name in FORMATS], tmp_path, target)
     run("cc", "-O1", "-I.", TESTS / "c/contract.c", "libtmac.a", "-pthread", "-o", "contract", cwd=tmp_path)
     for name in FORMATS:
@@ -69,6 +71,7 @@ def test_a_kernel_that_would_pass_the_promised_stack_is_refused(target, tokens):
 
 
 def test_two_bundles_link_into_one_cpp_program(tmp_path):
+    require("c++")
     for name, workload in (("first", "w2g128z:64x256"), ("second", "w4g32:64x256")):
         export(workload, tmp_path / name, name=name)
     (tmp_path / "main.cpp").write_text("""

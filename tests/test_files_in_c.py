@@ -256,6 +256,7 @@ def fuzzer(folder, *compiler):
 
 
 def test_forged_files_cause_no_bad_read_or_write(tmp_path):
+    require("cc")
     program, seeds = fuzzer(tmp_path, "cc", "-fsanitize=address,undefined")
     opened, repacked = map(int, run(program, "150", *sorted(seeds.iterdir())).split())
     assert opened > 300
@@ -272,6 +273,7 @@ def test_libfuzzer_finds_nothing(tmp_path):
 @pytest.fixture(scope="module")
 def for_phones(tmp_path_factory):
     """Of a model with one block. At four bits, CPUs with the dot product and those without want different layouts."""
+    require("qemu-aarch64")
     folder, random = tmp_path_factory.mktemp("phones"), np.random.default_rng(0)
     shapes = {"embed_tokens": (100, 256), "layers.0.mlp.down_proj": (256, 100)}
     shapes |= {f"layers.0.mlp.{part}_proj": (100, 256) for part in ("gate", "up")}
@@ -285,7 +287,6 @@ def test_the_example_runs_on_the_bundles_oldest_cpu(for_phones, tmp_path):
     sources = EXAMPLES / "feed_forward.c", for_phones / "libtmac.a"
     flags = "-static", "-Wall", "-Werror", f"-I{for_phones}"
     run("aarch64-linux-gnu-gcc", *flags, *sources, "-lm", "-o", tmp_path / "block")
-    require("qemu-aarch64")
     for model, said in (("cortex-a53", "neon kernels, repacked"), ("max,sve=off", "8-gen-3 kernels, in place")):
         program = "qemu-aarch64", "-cpu", model, tmp_path / "block"
         done = attempt(sys.executable, EXAMPLES / "feed_forward.py", for_phones, *program)
@@ -294,7 +295,6 @@ def test_the_example_runs_on_the_bundles_oldest_cpu(for_phones, tmp_path):
 
 
 def test_a_device_is_checked_with_the_bundles_own_repacking(for_phones, monkeypatch):
-    require("qemu-aarch64")
     results = [result for result in checking.check(for_phones, "qemu:cortex-a53") if result.weights]
     assert [result.passed for result in results] == [True, True]
     encode = store.encode  # what reaches the device's C library is what counts

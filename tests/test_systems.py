@@ -72,6 +72,7 @@ def link_as_msvc_does(bundle, *libraries):
 
 @pytest.mark.parametrize("target", ["avx2", "neon-dotprod"])
 def test_both_windows_libraries_link_as_msvc_links(tmp_path, target):
+    require("llvm-readobj-22")
     bundle = export("w4g32:1024x4096", tmp_path, target, system="windows", ggml=True)
     assert exports(link_as_msvc_does(bundle, "-wholearchive:tmac.lib")) == set()
     assert "tmac.dll" in run("llvm-readobj-22", "--coff-imports", link_as_msvc_does(bundle, "tmac.dll.lib"))
@@ -88,6 +89,7 @@ def test_both_windows_libraries_link_as_msvc_links(tmp_path, target):
 
 @pytest.mark.parametrize("target", [pytest.param("avx2", marks=pytest.mark.slow), "apple-m1"])
 def test_macos_libraries_have_the_interface_and_displace_nothing(tmp_path, target):
+    require("llvm-nm-22")
     bundle = export("w4g32:1024x4096", tmp_path, target, system="macos", ggml=True)
     assert " T _tmac_matmul" in run("llvm-nm-22", tmp_path / "libtmac.dylib")
     assert " T _ggml_backend_init" in run("llvm-nm-22", tmp_path / "libggml-tmac.dylib")
@@ -104,6 +106,7 @@ def test_macos_libraries_have_the_interface_and_displace_nothing(tmp_path, targe
 )
 def test_every_object_for_ios_is_marked_so(tmp_path, system, platform):
     """Xcode's linker refuses an object of another platform."""
+    require("llvm-objdump-22")
     with pytest.raises(TmacError, match=f"not for {system}"):
         export("w4g32:1024x4096", tmp_path, "neon", system=system, ggml=True)
     bundle = export("w4g32:1024x4096", tmp_path, "neon", system=system)
@@ -116,6 +119,7 @@ def test_every_object_for_ios_is_marked_so(tmp_path, system, platform):
 
 
 def test_the_plug_in_for_android_calls_only_what_android_has(tmp_path):
+    require("llvm-nm-22")
     export("w4g32:1024x4096", tmp_path, "neon", system="android", ggml=True)
     plugin = tmp_path / "libggml-tmac.so"
     assert set(run("llvm-nm-22", "-Duj", plugin).split()) <= set(ANDROID_CALLS.split())
