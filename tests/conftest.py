@@ -15,6 +15,7 @@ from tmac_codegen import TmacError
 from tmac_codegen.planning.registry import find_schedule
 
 collect_ignore = ["pytorch"]  # scripts/test-torch runs those
+_LONGEST = "test_devices", "test_docs", "test_tuner"
 
 # Set on import, so that it holds while tests are collected, and in every process that they start.
 _home = tempfile.TemporaryDirectory(prefix="tmac-home-", ignore_cleanup_errors=True)
@@ -65,6 +66,11 @@ def _case_of(item):
     return "" if isinstance(case, str) else case
 
 
+def _place_of(item):
+    case = _case_of(item)
+    return item.path.stem not in _LONGEST, str(getattr(case, "format", "")), str(case)
+
+
 def _is_in_share(item, options):
     """A case's tests are in or out together, since they share a library."""
     if options.share == 1 or not item.get_closest_marker("slow"):
@@ -76,6 +82,7 @@ def pytest_collection_modifyitems(config, items):
     """The tests of a format, and within it of a case, run one after another.
 
     They are then mostly in one worker, which makes their weights and builds their library once.
+    The files with the longest tests come first, so that no worker is left with one of those at the end.
     """
     only = config.option.only and set(config.option.only.read_text(encoding="utf-8").splitlines())
     kept, left = [], []
@@ -83,7 +90,7 @@ def pytest_collection_modifyitems(config, items):
         is_named = only is None or item.nodeid in only
         (kept if is_named and _is_in_share(item, config.option) else left).append(item)
     config.hook.pytest_deselected(items=left)
-    items[:] = sorted(kept, key=lambda item: (str(getattr(_case_of(item), "format", "")), str(_case_of(item))))
+    items[:] = sorted(kept, key=_place_of)
 
 
 def pytest_collection_finish():
