@@ -119,7 +119,7 @@ class Sample:
         return self._random.standard_normal((batch, self.weights.inputs), np.float32)
 
     @functools.cached_property
-    def _dense(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def _dense(self) -> tuple[NDArray[np.float64], NDArray[Any]]:
         """The distinct rows, and for each input the sum of all its weights' squares."""
         dense = self._distinct.dequantize().astype(np.float64)
         return dense, np.bincount(self._rows) @ np.square(dense)
