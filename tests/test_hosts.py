@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import subprocess
 import sys
 import time
 
@@ -15,6 +16,7 @@ import tmac_codegen as tmac
 from tmac_codegen.cli import main
 from tmac_codegen.devices import links
 from tmac_codegen.devices.worker import Crashed, Worker
+from tmac_codegen.llama_cpp.launching import keeps_prompts_on_the_cpu
 from tmac_codegen.machines.arm import from_sysctl
 from tmac_codegen.runtime import Library, cpu, windows
 from tmac_codegen.runtime.cores import Cores
@@ -129,3 +131,27 @@ def test_a_bundle_for_a_phone_is_exported(tmp_path):
         library = ELFFile(file)
         assert library.get_machine_arch() == "AArch64"
         assert library.get_section_by_name(".dynsym").get_symbol_by_name("tmac_matmul")
+
+
+def test_run_gives_a_program_a_plug_in_that_this_system_loads():
+    code = """if True:
+        import ctypes, os, sys
+        plugin = ctypes.CDLL(os.environ["LD_PRELOAD" if sys.platform == "linux" else "GGML_BACKEND_PATH"])
+        print(sys.argv[1:], input(), plugin.ggml_backend_init())
+        sys.exit(3)
+    """
+    command = sys.executable, "-m", "tmac_codegen", "run"
+    done = subprocess.run(
+        [*command, sys.executable, "-c", code, 'a "b"', ""], input="in", capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (3, """['a "b"', ''] in 0\n""")
+    assert done.stderr.startswith("tmac: not used: it needs ggml as shared libraries")
+    assert subprocess.run([*command, "no-such-program"], capture_output=True).returncode == 127
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [("", False), ("-ngl 0", False), ("--device MTL0", False), ("-dev none", True), ("--no-op-offload", True)],
+)
+def test_metal_keeps_prompts_unless_the_command_says_otherwise(options, expected):
+    assert keeps_prompts_on_the_cpu(["llama-server", *options.split(), "-m", "none"], {}) == expected

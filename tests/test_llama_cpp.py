@@ -518,6 +518,18 @@ def test_run_builds_once_and_rebuilds_what_is_damaged(prefix, model):
     assert builds()
 
 
+def test_a_model_that_the_command_names_is_built_for_once(llama, making, tmp_path):
+    """With its true format and its attention, of which the plug-in learns only after it has asked for its types."""
+    path = tmp_path / "model.gguf"
+    making.write_converted(path, making.Shape(1, 256, 256, 4, 4, tokens=303), "w2g128z")
+    shutil.rmtree(running.environment(memory=1.08)["TMAC_RUN_FOLDER"])
+    command = *TMAC, "run", "--memory=1.08", *llama.command, "logits", "model.gguf", "2", "mmap", "missing.gguf"
+    done = subprocess.run(command, capture_output=True, cwd=tmp_path)
+    assert (done.stderr.count(b"tmac: building"), done.stderr.count(b"runs on our")) == (1, 1)
+    piecemeal = llama("logits", path, 2, "mmap", environment=running.environment())
+    np.testing.assert_array_equal(np.frombuffer(done.stdout, np.float32), piecemeal.values)
+
+
 def test_the_builder_has_none_of_the_programs_variables(llama, small, tmp_path):
     (tmp_path / "gguf.py").write_text("raise SystemExit('the wrong module')")
     (tmp_path / "a home").symlink_to(os.environ["TMAC_HOME"])

@@ -29,13 +29,9 @@ def _run(options: Namespace) -> int:
     from ..llama_cpp.launching import launch
 
     command = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if sys.platform != "linux":
-        mistake = "`tmac run` needs Linux: here, load the plug-in from `tmac export --ggml` with GGML_BACKEND_PATH"
-    elif not command or not command[0]:
-        mistake = "name a program to run, as in `tmac run llama-server -m model.gguf`"
-    else:
+    if command and command[0]:
         return launch(command, options.bundle, options.memory)
-    print(f"tmac: {mistake}", file=sys.stderr)
+    print("tmac: name a program to run, as in `tmac run llama-server -m model.gguf`", file=sys.stderr)
     return 1
 
 

@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 from ..llama_cpp import running
@@ -40,13 +42,28 @@ def kernels(path: str, listed: str) -> None:
 
 
 def main(parent: str, job: str, *arguments: str) -> None:
-    """It stops when its parent does, whatever that had done with its signals."""
+    if _stop_with(int(parent)):
+        (kernels if job == "kernels" else variables)(*arguments)
+
+
+def _stop_with(parent: int) -> bool:
+    """Whatever the parent had done with its signals. False if it has ended already."""
+    if sys.platform == "win32":  # where the parent sees to it
+        return True
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))
-    if os.getppid() == int(parent):
-        (kernels if job == "kernels" else variables)(*arguments)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))
+    else:
+        threading.Thread(target=_watch, args=[parent], daemon=True).start()
+    return os.getppid() == parent
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    signal.raise_signal(signal.SIGTERM)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ _OWN_SOURCES = {
     "windows": ("system_windows.c",),
 }
 _SHARED_SOURCES = sorted(
-    path.name for path in _SOURCES.glob("*.c") if not path.name.startswith(("system_", "kernels_", "preloading"))
+    path.name
+    for path in _SOURCES.glob("*.c")
+    if not path.name.startswith(("system_", "kernels_", "builder_", "preloading"))
 )
 
 
@@ -46,16 +48,17 @@ def exported_plugin(archive: bytes, target: Target, prefix: str, stored_tensors:
         "stored_tensors.h": "\n".join(stored_tensors),
         "kernels_digest.h": f'#define KERNELS_DIGEST "{digest(archive)}"\n',
     }
-    return _plugin(target, prefix, "kernels_linked.c", generated, [archive])
+    return _plugin(target, prefix, ["kernels_linked.c"], generated, [archive])
 
 
 def on_demand_plugin(types: Sequence[str], target: Target) -> bytes:
     """It takes matrices of these GGUF types, and has their kernels built as a model loads."""
     generated = {"stored_tensors.h": "", "served_types.h": ", ".join(map(json.dumps, types))}
-    return _plugin(target, "tmac", "kernels_on_demand.c", generated, [])
+    builder = "builder_windows.c" if target.system == "windows" else "builder_posix.c"
+    return _plugin(target, "tmac", ["kernels_on_demand.c", builder], generated, [])
 
 
-def _plugin(target: Target, prefix: str, kernels: str, generated: dict[str, str], archives: list[bytes]) -> bytes:
+def _plugin(target: Target, prefix: str, kernels: list[str], generated: dict[str, str], archives: list[bytes]) -> bytes:
     generated = generated | {"settings.h": f'#define NAME "{prefix}"\n#define STORED_NAME "{WEIGHTS_NAME}"\n'}
     files = {path.name: with_prefix(path, prefix) for path in _SOURCES.glob("*.[ch]")}
     files |= {name: c_source(name, prefix) for name in ("tmac.h", "checksums.h")}
@@ -67,6 +70,6 @@ def _plugin(target: Target, prefix: str, kernels: str, generated: dict[str, str]
         return cached(lambda: toolchain.compile_c(name, files, target, hosted=True), *key)
 
     with ThreadPoolExecutor(4) as compilers:
-        objects = list(compilers.map(compiled, [*_SHARED_SOURCES, *_OWN_SOURCES[target.system], kernels]))
+        objects = list(compilers.map(compiled, [*_SHARED_SOURCES, *_OWN_SOURCES[target.system], *kernels]))
     name = plugin_name(prefix, target.triple)
     return toolchain.link_shared([*objects, *archives], target, name, _NEEDED[target.system], ["ggml_backend_init"])

@@ -1,4 +1,4 @@
-"""`tmac run` becomes the program, as `env` does.
+"""`tmac run` becomes the program, as `env` does. Windows has no way to, so there it waits for the program.
 
 Another process finds the plug-in, so that no failure there can stop the program, not even a crash or a lack of memory.
 This one imports only the standard library.
@@ -9,6 +9,7 @@ import ctypes
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,10 +17,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _PASS_SIGNALS_ON = "sh", "ash", "bash", "busybox", "dash", "ksh", "mksh", "zsh", "systemd"
+# Metal says that it would take any product of this many tokens, even where the program doesn't use it.
+OFF_METAL = {"GGML_OP_OFFLOAD_MIN_BATCH": str(2**31 - 1)} if sys.platform == "darwin" else {}
+FOR_BUILDER = "TMAC_RUN_BUILDER_"  # comes before the name of each variable that is for the builder of kernels
+MODELS, _MOST_MODELS = "TMAC_RUN_MODELS", 8  # one of those, which lists the files that the command names
+_ON_THE_CPU = " -dev none ", " --device none ", " --no-op-offload ", " -nopo 1 ", " --no-host "
 
 
 def launch(command: Sequence[str], bundle: str | None, memory: float | None) -> int:
-    """Returns only if the program did not start, with the status that a shell would give."""
+    """Returns the status that a shell would give: if the program did not start or, on Windows, once it ends."""
     variables = _first_environment()
     answer = _set_up(variables, bundle, memory)
     if "mistake" in answer:
@@ -29,20 +35,56 @@ def launch(command: Sequence[str], bundle: str | None, memory: float | None) -> 
         with contextlib.suppress(OSError):  # standard error may be closed
             os.write(2, os.fsencode(f"tmac: not used: {answer['failure']}\n"))
     else:
-        variables |= answer
-    ignored = _ignored_by_parent()
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_IGN if ignored >> number - 1 & 1 else signal.SIG_DFL)
-    # The C library's call, unlike Python's, gives a script with no #! to the shell.
-    words, entries = _c_list(command), _c_list([f"{name}={value}" for name, value in variables.items()])
-    ctypes.CDLL(None, use_errno=True).execvpe(words[0], words, entries)
-    error = ctypes.get_errno()
-    print(f"tmac: {command[0]}: {os.strerror(error)}", file=sys.stderr)
-    return 127 if error == errno.ENOENT else 126
+        variables = (OFF_METAL if keeps_prompts_on_the_cpu(command, variables) else {}) | variables | answer
+        models = (Path(word.removeprefix("--model=")).absolute() for word in command if word.lower().endswith(".gguf"))
+        variables[FOR_BUILDER + MODELS] = json.dumps([*map(str, models)][:_MOST_MODELS])
+    try:
+        return _start(command, variables)
+    except OSError as error:
+        print(f"tmac: {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if error.errno == errno.ENOENT else 126
+
+
+def keeps_prompts_on_the_cpu(command: Sequence[str], variables: dict[str, str]) -> bool:
+    """Whether llama.cpp is told to, for the weights that are in the CPU's memory."""
+    line = f" {' '.join(command)} "
+    return variables.get("LLAMA_ARG_DEVICE") == "none" or any(option in line for option in _ON_THE_CPU)
+
+
+if sys.platform == "win32":
+
+    def _start(command: Sequence[str], variables: dict[str, str]) -> int:
+        """Ctrl-C reaches the program from its console. A job ends it if this process is killed."""
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, signal.SIG_IGN)
+        program = subprocess.Popen(
+            [shutil.which(command[0]) or command[0], *command[1:]], env=variables, close_fds=False
+        )
+        system, limits = ctypes.windll.kernel32, (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+        limits[4] = 0x2000 | 0x1000  # it is killed on closing, and its own children are not in it
+        job = system.CreateJobObjectW(None, None)
+        system.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+        system.AssignProcessToJobObject(job, system.OpenProcess(0x0101, False, program.pid))
+        return ctypes.c_int32(program.wait()).value  # Python exits only with a signed status
+
+else:
+
+    def _start(command: Sequence[str], variables: dict[str, str]) -> int:
+        ignored = _ignored_by_parent()
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_IGN if ignored >> number - 1 & 1 else signal.SIG_DFL)
+        if sys.platform != "linux":
+            os.execvpe(command[0], list(command), variables)
+        # The C library's call, unlike Python's, gives a script with no #! to the shell.
+        words, entries = _c_list(command), _c_list([f"{name}={value}" for name, value in variables.items()])
+        ctypes.CDLL(None, use_errno=True).execvpe(words[0], words, entries)
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _first_environment() -> dict[str, str]:
     """As this process was given it. Python has since changed the locale, if that was C's."""
+    if sys.platform != "linux":
+        return dict(os.environ)
     entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 

@@ -19,5 +19,6 @@ typedef struct kernels {
 bool has_kernels(const tensor *w); /* whether there are, or can be, kernels for the tensor. It builds nothing. */
 /* For the tensor in `format`, which is its type's name or its true format. NULL if they failed to build. */
 const kernels *kernels_for(const tensor *w, const char *format, const load *model);
-const kernels *kernels_for_attention(const char *cache); /* likewise. It is named as in 128/128:F16/F16. */
+/* Likewise. The cache is named as in 128/128:F16/F16. */
+const kernels *kernels_for_attention(const char *cache, const tensor *keys, const tensor *values);
 bool add_kernels_folder(line *path); /* one in the cache that only these kernels have. False if there is no cache. */

@@ -10,7 +10,7 @@ bool has_kernels(const tensor *w) {
 }
 
 const kernels *kernels_for(const tensor *, const char *, const load *) { return &LINKED; }
-const kernels *kernels_for_attention(const char *) { return &LINKED; }
+const kernels *kernels_for_attention(const char *, const tensor *, const tensor *) { return &LINKED; }
 
 bool add_kernels_folder(line *path) {
   add_cache_folder(path);

@@ -1,19 +1,16 @@
 /* Once a model's matrices are known, this loads the library for just those, which Python builds the first time.
  * running.py sets the variables that it reads. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <pthread.h>
-#include <spawn.h>
-#include <stdio.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
+#include "builder.h"
 #include "checksums.h"
 #include "kernels.h"
 
-#define FOR_BUILDER "TMAC_RUN_BUILDER_" /* comes before the name of each of the builder's variables */
+#if defined _WIN32
+#define LIBRARY_NAME "\\%08x.dll"
+#elif defined __APPLE__
+#define LIBRARY_NAME "/%08x.dylib"
+#else
+#define LIBRARY_NAME "/%08x.so"
+#endif
 
 typedef struct library {
   char *workloads; /* " Q4_K:4096x4096 Q6_K:1024x4096 " */
@@ -31,26 +28,25 @@ bool has_kernels(const tensor *w) {
   return false;
 }
 
-typedef struct {
-  char text[80];
-} workload;
+enum { LONGEST_WORKLOAD = 80 };
 
-static workload workload_of(const tensor *w, const char *format) {
-  workload found;
-  snprintf(found.text, sizeof found.text, " %s:%ldx%ld ", format, w->ne[1], w->ne[0]);
+static line workload_of(const tensor *w, const char *format) {
+  line found = {0};
+  add(&found, " %s:%lldx%lld ", format, (long long)w->ne[1], (long long)w->ne[0]);
   return found;
 }
 
 /* Those of every matrix that we accepted, and `w`'s. A true format is likely to be that of the others of its type. */
 static char *wanted_workloads(const tensor *w, const char *format, const load *model) {
-  char *all = strcpy(needed(calloc(model->count + 1, sizeof(workload))), " ");
+  char *all = needed(calloc(model->count + 1, LONGEST_WORKLOAD));
+  *all = ' ';
   for (size_t i = 0; i <= model->count; i++) {
     const offer *o = i < model->count ? &model->offers[i] : NULL;
     if (o && !(o->multiplied && (o->fate == AWAITED || is_slower(o->fate)))) continue; /* so a verdict leads to no new build */
     const tensor *each = o ? &o->matrix : w;
     if (each->type != w->type && strcmp(format, name_of(w->type).text)) continue;
-    const workload one = workload_of(each, each->type == w->type ? format : name_of(each->type).text);
-    if (!strstr(all, one.text)) strcat(all, one.text + 1);
+    const line one = workload_of(each, each->type == w->type ? format : name_of(each->type).text);
+    if (!strstr(all, one.text)) memcpy(all + strlen(all), one.text + 1, strlen(one.text));
   }
   return all;
 }
@@ -61,7 +57,7 @@ static bool open_kernels(const char *path, kernels *calls) {
   const uint32_t crc = file.size > 4 ? crc_add(0, file.start, file.size - 4) : 0;
   const bool sound = file.size > 4 && !memcmp(&crc, file.start + file.size - 4, 4);
   unmap(file);
-  void *opened = sound ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+  void *opened = sound ? open_library(path) : NULL;
 #define X(name) \
   if (!(calls->name = function_in(opened, #name))) return false;
   KERNEL_CALLS(X)
@@ -69,55 +65,50 @@ static bool open_kernels(const char *path, kernels *calls) {
   return true;
 }
 
-/* The builder has the program's standard error, and none of its other streams or its variables. */
-static void build_kernels(char *python, char *path, char *workloads) {
-  line parent = {0};
-  add(&parent, "%d", getpid());
-  char *arguments[] = {python, "-Pm", "tmac_codegen.cli.behind_run", parent.text, "kernels", path, workloads, NULL};
-  char *variables[256] = {0};
-  for (char **each = environ, **next = variables; *each && next + 1 < variables + COUNT(variables); each++)
-    if (!strncmp(*each, FOR_BUILDER, strlen(FOR_BUILDER))) *next++ = *each + strlen(FOR_BUILDER);
-  posix_spawn_file_actions_t streams;
-  posix_spawn_file_actions_init(&streams);
-  posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  pid_t child;
-  const int error = posix_spawn(&child, python, &streams, NULL, arguments, variables);
-  posix_spawn_file_actions_destroy(&streams);
-  if (error) say("can't start %s to build the kernels: %s", python, strerror(error));
-  while (!error && waitpid(child, NULL, 0) < 0 && errno == EINTR) continue;
-}
-
 bool add_kernels_folder(line *path) { return add_variable(path->text, sizeof path->text, "TMAC_RUN_FOLDER"); }
 
 static bool load_kernels(char *workloads, kernels *calls) {
-  char path[4096], *folder = getenv("TMAC_RUN_FOLDER"), *python = getenv("TMAC_RUN_PYTHON");
-  if (!folder || !python) return false;
-  snprintf(path, sizeof path, "%s/%08x.so", folder, crc_add(0, workloads, strlen(workloads)));
-  if (open_kernels(path, calls)) return true;
-  build_kernels(python, path, workloads);
-  return open_kernels(path, calls);
+  line path = {0}, python = {0};
+  if (!add_kernels_folder(&path) || !add_variable(python.text, sizeof python.text, "TMAC_RUN_PYTHON")) return false;
+  add(&path, LIBRARY_NAME, crc_add(0, workloads, strlen(workloads)));
+  if (open_kernels(path.text, calls)) return true;
+  run_builder(python.text, path.text, workloads);
+  return open_kernels(path.text, calls);
 }
 
-/* Libraries stay loaded, and new ones go last, so a workload always gets the same one. */
+/* They stay loaded, and new ones go last, so a workload always gets the same one. */
+static library *libraries;
+
+/* Beside what it was asked for, a library may have its model's true formats and attention: running.py says when. */
+static bool serves(const library *each, const tensor *w, const char *format) {
+  tmac_layer layer;
+  if (strstr(each->workloads, workload_of(w, format).text)) return true;
+  return each->loaded && strcmp(format, name_of(w->type).text) && !each->calls.tmac_find(format, w->ne[1], w->ne[0], 1, &layer);
+}
+
 const kernels *kernels_for(const tensor *w, const char *format, const load *model) {
-  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  static library *libraries;
-  const workload wanted = workload_of(w, format);
-  pthread_mutex_lock(&mutex);
+  begin_turn();
   library **place = &libraries;
-  while (*place && !strstr((*place)->workloads, wanted.text)) place = &(*place)->next;
+  while (*place && !serves(*place, w, format)) place = &(*place)->next;
   if (!*place) {
     library *fresh = *place = needed(calloc(1, sizeof *fresh));
     fresh->workloads = wanted_workloads(w, format, model);
     fresh->loaded = load_kernels(fresh->workloads, &fresh->calls);
   }
-  pthread_mutex_unlock(&mutex);
+  end_turn();
   return (*place)->loaded ? &(*place)->calls : NULL;
 }
 
 /* Kernels for one head serve every grouping of heads. */
-const kernels *kernels_for_attention(const char *cache) {
+const kernels *kernels_for_attention(const char *cache, const tensor *keys, const tensor *values) {
+  const type_name key_type = name_of(keys->type), value_type = name_of(values->type);
+  tmac_attention found;
+  begin_turn();
+  const library *each = libraries;
+  while (each && (!each->loaded || each->calls.tmac_find_attention(key_type.text, keys->ne[0], value_type.text, values->ne[0], &found)))
+    each = each->next;
+  end_turn();
+  if (each) return &each->calls;
   line wanted = {0};
   add(&wanted, "attention:1:%s", cache);
   kernels *calls = needed(malloc(sizeof *calls));

@@ -79,8 +79,9 @@ static offer *find_offer(const load *model, const tensor *t) {
   return NULL;
 }
 
-/* A GPU copies weights over from plain memory to run a prompt, and can't from ours. Where it has a host buffer type,
- * llama.cpp prefers that to us, and so offers us nothing unless the user turned it or the GPU off. */
+/* A GPU copies weights over from plain memory to run a prompt, and can't from ours or llama.cpp's repacked ones. Where
+ * it has a host buffer type, llama.cpp prefers that to us, and so offers us nothing unless the user turned it or the GPU
+ * off. Metal has none. */
 static bool is_wanted_by_gpu(const tensor *op) {
   for (size_t i = 0; i < device_count(); i++) {
     void *device = ggml.backend_dev_get(i);
@@ -97,8 +98,8 @@ static fate consider(load *model, const tensor *op, offer *made) {
   const tensor *w = op->src[0];
   const int64_t size = (int64_t)ggml.nbytes(w);
   if (!ggml.is_quantized(w->type) || !has_kernels(w)) return NO_KERNELS;
-  if (is_wanted_by_gpu(op)) return FOR_THE_GPU;
   made->stock_type = stock_buffer_type(op);
+  if (made->stock_type == ggml.backend_cpu_buffer_type() && is_wanted_by_gpu(op)) return FOR_THE_GPU;
   const fate raced = made->multiplied && !can_change_buffers(w) ? fate_so_far(w->type, made->stock_type) : PACKED;
   if (is_slower(raced)) return raced;
   if (size > model->room) return NO_MEMORY;

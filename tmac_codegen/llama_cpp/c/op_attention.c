@@ -42,7 +42,8 @@ static void decide(cache_kind *kind, const tensor *op) {
   const type_name keys = name_of(kind->key_type), values = name_of(kind->value_type);
   line name = {0};
   add(&name, "%lld/%lld:%s/%s", (long long)kind->key_size, (long long)kind->value_size, keys.text, values.text);
-  const kernels *calls = can_read(op->src[KEYS]) && can_read(op->src[VALUES]) ? kernels_for_attention(name.text) : NULL;
+  const tensor *k = op->src[KEYS], *v = op->src[VALUES];
+  const kernels *calls = can_read(k) && can_read(v) ? kernels_for_attention(name.text, k, v) : NULL;
   const char *cause = "no kernels";
   if (calls && !calls->tmac_find_attention(keys.text, kind->key_size, values.text, kind->value_size, &kind->attention)) {
     kind->calls = calls;

@@ -78,6 +78,7 @@ void write_text(const char *path, const char *text);
 
 /* ---- Mapped files ---- */
 
+span map_file(const char *path);
 /* In the folder of the library that holds the address. With no name, it is that library's own file. */
 span map_file_beside(const void *address, const char *name);
 span mapping_around(const void *data);                       /* if it is a shared, read-only one */
@@ -89,6 +90,5 @@ void release_mapped(const void *data, size_t size, bool for_good); /* `for_good`
 
 /* ---- Everywhere but on Windows ---- */
 
-span map_file(const char *path);
 span pages_over(const void *data, size_t size);
 void *function_at_path(const char *path, const char *name); /* if that library is loaded */

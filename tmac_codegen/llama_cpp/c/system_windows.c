@@ -165,6 +165,12 @@ static char *map_part(const wchar_t *path, uint64_t offset, size_t size, size_t 
   return start;
 }
 
+span map_file(const char *path) {
+  span file = {0};
+  file.start = map_part(widened(path).text, 0, 0, &file.size);
+  return file;
+}
+
 span map_file_beside(const void *address, const char *name) {
   wchar_t path[LONGEST_PATH];
   size_t length = GetModuleFileNameW(library_at(address), path, LONGEST_PATH);
