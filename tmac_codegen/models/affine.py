@@ -1,12 +1,17 @@
 """Zero points and group indices. Several formats store them in full even when they are constant, or in order."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime import Format, TmacError
+from ..runtime import Format, QuantizedWeights, TmacError
 from ..runtime.formats import WHOLE_ROW, Zeros
+from .tensors import REALS
+
+Rows = Callable[[int, int], NDArray[Any]]  # for the outputs from start to stop
 
 
 def outline(bits: int, group_size: int) -> Format:
@@ -14,7 +19,21 @@ def outline(bits: int, group_size: int) -> Format:
     return Format(bits, WHOLE_ROW if group_size == -1 else group_size)
 
 
-def classify_zeros(zeros: NDArray[Any], bits: int) -> tuple[Zeros, float | None]:
+def decoder(
+    format: Format, dtype: str, outputs: int, codes: Rows, scales: Rows, zeros: Rows, order: NDArray[np.intp] | None
+) -> tuple[Format, Callable[[int, int], QuantizedWeights]]:
+    """A layer's whole format and its `decode`, from its outline, its scales' type and a reader of each field."""
+    kind, constant = _classify_zeros(zeros(0, outputs), format.bits)
+
+    def decode(start: int, stop: int) -> QuantizedWeights:
+        ordered = codes(start, stop) if order is None else codes(start, stop).take(order, 1)
+        points = zeros(start, stop) if constant is None else constant
+        return QuantizedWeights(ordered, scales(start, stop), format.bits, format.group, points, order=order)
+
+    return replace(format, zeros=kind, real=REALS[dtype]), decode
+
+
+def _classify_zeros(zeros: NDArray[Any], bits: int) -> tuple[Zeros, float | None]:
     """The cheapest kind of zero point that holds a whole layer's, and its value if it is a constant."""
     if not np.isfinite(zeros).all():
         raise TmacError("there is a NaN or an infinity in its zero points")

@@ -6,13 +6,12 @@ scales   (groups, outputs)
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ..runtime import QuantizedWeights, TmacError
-from .affine import classify_zeros, outline
+from ..runtime import TmacError
+from .affine import decoder, outline
 from .bit_fields import Bytes, stream_words
 from .checkpoint import Checkpoint, Module
 from .layer_settings import LayerSettings
@@ -51,15 +50,6 @@ def _layer(settings: LayerSettings, module: Module) -> list[Entry]:
     outputs, groups = words * 8, format.groups(inputs)
     scales = module.take("scales").expect(*REALS, shape=(groups, outputs))
     zeros = module.take("qzeros").expect("I32", shape=(groups, words))
-    kind, constant = classify_zeros(_unpack(zeros, 0, outputs), 4)
-
-    def decode(start: int, stop: int) -> QuantizedWeights:
-        return QuantizedWeights(
-            _unpack(packed, start, stop),
-            scales.floats(slice(None), slice(start, stop)).T,
-            4,
-            format.group,
-            _unpack(zeros, start, stop) if constant is None else constant,
-        )
-
-    return [module.layer(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, decode)]
+    readers = partial(_unpack, packed), scales.columns, partial(_unpack, zeros)
+    format, decode = decoder(format, scales.dtype, outputs, *readers, order=None)
+    return [module.layer(format, outputs, inputs, decode)]

@@ -14,13 +14,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime import QuantizedWeights, TmacError, reals
-from .affine import classify_zeros, input_order, outline
+from .affine import decoder, input_order, outline
 from .bit_fields import Bytes, stream_words, unpack_stream
 from .checkpoint import Checkpoint, Module
 from .compressed_targets import Targets, class_of
@@ -186,22 +187,14 @@ def _layer(scheme: Scheme, module: Module) -> list[Entry]:
         span = points.read(slice(words(first), words(stop)))
         return _unpack(span.T, bits, stop - first, padded).T[start - first :]
 
-    kind, constant = classify_zeros(zeros(0, outputs), bits)
     order = None
     if module.has("weight_g_idx"):
         g_idx = module.take("weight_g_idx").expect("I32", "I64", shape=(inputs,)).read()
         order = None if (g_idx == -1).all() else input_order(g_idx, format)  # -1 was never filled in
 
-    def decode(start: int, stop: int) -> QuantizedWeights:
+    def codes(start: int, stop: int) -> Bytes:
         raw = stored.read(slice(start, stop))
-        codes = _unpack(raw, bits, inputs, padded) if packed else raw.view(np.uint8) + np.uint8(half)
-        return QuantizedWeights(
-            codes if order is None else codes.take(order, 1),
-            rows(scales, start, stop),
-            bits,
-            format.group,
-            zeros(start, stop) if constant is None else constant,
-            order=order,
-        )
+        return _unpack(raw, bits, inputs, padded) if packed else raw.view(np.uint8) + np.uint8(half)
 
-    return [module.layer(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, decode)]
+    format, decode = decoder(format, scales.dtype, outputs, codes, partial(rows, scales), zeros, order)
+    return [module.layer(format, outputs, inputs, decode)]

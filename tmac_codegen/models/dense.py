@@ -76,7 +76,7 @@ def _layers(tensors: dict[str, Tensor], tensor: Tensor, format: str | Format, tr
 
     def rows(expert: int, start: int, stop: int) -> NDArray[np.float32]:
         if transposed:
-            return tensor.floats(slice(None), slice(start, stop)).T
+            return tensor.columns(start, stop)
         return tensor.floats(*[slice(expert, expert + 1)] * len(experts), slice(start, stop)).reshape(-1, inputs)
 
     @cache

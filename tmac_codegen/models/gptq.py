@@ -7,12 +7,11 @@ g_idx    (inputs,)          each input's group
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
-from ..runtime import QuantizedWeights, TmacError
-from .affine import classify_zeros, input_order, outline
-from .bit_fields import stream_words, unpack_stream
+from ..runtime import TmacError
+from .affine import decoder, input_order, outline
+from .bit_fields import Bytes, stream_words, unpack_stream
 from .checkpoint import Checkpoint, Module
 from .gptq_zeros import stored_version, zero_points
 from .layer_settings import LayerSettings
@@ -48,18 +47,9 @@ def _layer(settings: LayerSettings, module: Module) -> list[Entry]:
     scales = module.take("scales").expect(*REALS, shape=(groups, outputs))
     packed_zeros = module.take("qzeros").expect("I32", shape=(groups, stream_words(outputs, bits)))
     zeros = zero_points(packed_zeros, outputs, settings.model, config)
-    kind, constant = classify_zeros(zeros(0, outputs), bits)
 
-    def decode(start: int, stop: int) -> QuantizedWeights:
-        index = slice(None), slice(start, stop)
-        codes = unpack_stream(packed.read(*index).T, bits, inputs)
-        return QuantizedWeights(
-            codes if order is None else codes.take(order, 1),
-            scales.floats(*index).T,
-            bits,
-            format.group,
-            zeros(start, stop) if constant is None else constant,
-            order=order,
-        )
+    def codes(start: int, stop: int) -> Bytes:
+        return unpack_stream(packed.read(slice(None), slice(start, stop)).T, bits, inputs)
 
-    return [module.layer(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, decode)]
+    format, decode = decoder(format, scales.dtype, outputs, codes, scales.columns, zeros, order)
+    return [module.layer(format, outputs, inputs, decode)]

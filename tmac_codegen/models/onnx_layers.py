@@ -10,16 +10,15 @@ Writers flatten these as they please, so only their sizes are checked.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime import Format, QuantizedWeights, TmacError
-from .affine import classify_zeros, input_order
+from ..runtime import Format, TmacError
+from .affine import decoder, input_order
 from .bit_fields import Bytes, stream_words, unpack_stream
 from .folders import Folder
 from .model import Entry, Layer, LayerInfo, Uncovered
@@ -152,27 +151,17 @@ def _layer(node: Any, tensors: list[Tensor | None], operands: tuple[str, ...]) -
         _sized(bias, outputs, *REALS)
     order = input_order(_sized(g_idx, inputs, "I32").read(), format) if g_idx else None
 
+    def reals(tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
+        return tensor.floats(slice(start * groups, stop * groups)).reshape(-1, groups)
+
+    def fields(tensor: Tensor, width: int, count: int, start: int, stop: int) -> NDArray[Any]:
+        return unpack_stream(tensor.read(slice(start * width, stop * width)).reshape(-1, width), bits, count)
+
     def zeros(start: int, stop: int) -> NDArray[Any]:
         if points is None:
             return np.array(1 << (bits - 1))
-        if points.dtype != "U8":
-            return points.floats(slice(start * groups, stop * groups)).reshape(-1, groups)
-        raw = points.read(slice(start * zero_bytes, stop * zero_bytes))
-        return unpack_stream(raw.reshape(-1, zero_bytes), bits, groups)
+        return fields(points, zero_bytes, groups, start, stop) if points.dtype == "U8" else reals(points, start, stop)
 
-    kind, constant = classify_zeros(zeros(0, outputs), bits)
-
-    def decode(start: int, stop: int) -> QuantizedWeights:
-        raw = packed.read(slice(start * row_bytes, stop * row_bytes))
-        codes = unpack_stream(raw.reshape(-1, row_bytes), bits, inputs)
-        return QuantizedWeights(
-            codes if order is None else codes.take(order, 1),
-            scales.floats(slice(start * groups, stop * groups)).reshape(-1, groups),
-            bits,
-            group,
-            zeros(start, stop) if constant is None else constant,
-            order=order,
-        )
-
-    info = LayerInfo(replace(format, zeros=kind, real=REALS[scales.dtype]), outputs, inputs, nbytes)
-    return Layer(info, packed.file, decode, bias.floats if bias else None)
+    codes = partial(fields, packed, row_bytes, inputs)
+    format, decode = decoder(format, scales.dtype, outputs, codes, partial(reals, scales), zeros, order)
+    return Layer(LayerInfo(format, outputs, inputs, nbytes), packed.file, decode, bias.floats if bias else None)

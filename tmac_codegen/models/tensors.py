@@ -44,6 +44,10 @@ class Tensor:
         with np.errstate(invalid="ignore"):  # a signalling NaN
             return np.array(self.load(index), np.float32)
 
+    def columns(self, start: int, stop: int) -> NDArray[np.float32]:
+        """As rows of floats."""
+        return self.floats(slice(None), slice(start, stop)).T
+
     def expect(self, *dtypes: str, shape: tuple[int, ...] | None = None, axes: int | None = None) -> "Tensor":
         if self.dtype not in dtypes:
             raise TmacError(f"{self.name!r} holds {self.dtype}, not {' or '.join(dtypes)}")
