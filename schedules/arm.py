@@ -1,13 +1,15 @@
-"""The three schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
+"""The schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON
+from tmac_codegen.machines.arm.sme import SME
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.targets import with_feature
 
 from .dot import DotSchedule
 from .lookup import LookupSchedule
 from .matrix import MatrixSchedule
+from .outer import OuterSchedule
 
 
 class NeonLookup(LookupSchedule):
@@ -49,11 +51,15 @@ class NeonMatrixDot(MatrixSchedule):
     name, machine, targets, estimated = "neon-matrix-dot", I8MM, with_feature("i8mm"), True
     narrow, accumulations = _NarrowMatrixDot(), _NarrowMatrixDot.accumulations
 
-    def heuristic(self, problem: Problem) -> Knobs:
+    def untuned_streams(self, format: Format, tokens: int) -> int:
         """Where each short group is scaled in floats, two streams share the work of pairing up its tokens."""
-        format, knobs = problem.workload.format, super().heuristic(problem)
-        is_shared = knobs["tokens"] == 64 and 0 < format.group <= 32 and not format.super_group
-        return knobs.but(streams=2) if is_shared else knobs
+        return 2 if tokens == 64 and 0 < format.group <= 32 and not format.super_group else 1
 
 
+class SmeDot(OuterSchedule):
+    name, machine, targets, estimated = "sme-dot", SME, with_feature("sme"), True
+    narrow = NeonMatrixDot()
+
+
+sme_dot = SmeDot()
 neon_lookup, neon_widening_dot, neon_dot, neon_matrix_dot = NeonLookup(), NeonWideningDot(), NeonDot(), NeonMatrixDot()

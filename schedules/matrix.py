@@ -66,7 +66,11 @@ class MatrixSchedule(DotSchedule):
         if problem.batch < self.matrix.fewest_tokens:
             return self.narrow.heuristic(problem)
         tokens = max(count for count in self.knobs["tokens"] if count <= problem.batch)
-        return Knobs(streams=self.knobs["streams"][0], tokens=tokens, prefetch=self.untuned_prefetch, panel=16)
+        streams = self.untuned_streams(problem.workload.format, tokens)
+        return Knobs(streams=streams, tokens=tokens, prefetch=self.untuned_prefetch, panel=16)
+
+    def untuned_streams(self, format: Format, tokens: int) -> int:
+        return self.knobs["streams"][0]
 
     def plainest(self) -> Knobs:
         return self.narrow.plainest()

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -64,12 +65,26 @@ def require_to_run(target):
     """Before kernels are built for it, which would be in vain."""
     if needs_qemu(target):
         require(f"qemu-{target.arch}")
+    if needs_qemu(target) and "sme" in target.features and not _emulates_sme():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("SME needs release 10 of qemu-aarch64, or a later one")
+
+
+@functools.cache
+def _emulates_sme():
+    return int(re.search(r"version (\d+)", run("qemu-aarch64", "--version"))[1]) >= 10
 
 
 def qemu_cpu(target):
     """A model that lacks what the target lacks, SVE included."""
     models = {"neon": "cortex-a53", "neon-dotprod": "cortex-a76", "apple-m1": "cortex-a76", "riscv-v": riscv_cpu(256)}
+    if "sme" in target.features:
+        return sme_cpu(512)
     return models.get(target.name, "max,sve=off,sme=off" if target.arch == "aarch64" else "max")
+
+
+def sme_cpu(bits):
+    """As on real ones, NEON is illegal in streaming mode. QEMU has no SME without SVE, so that gets another length."""
+    return f"max,sve-default-vector-length=16,sme_fa64=off,sme-default-vector-length={bits // 8}"
 
 
 def riscv_cpu(bits):

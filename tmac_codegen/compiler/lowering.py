@@ -14,6 +14,7 @@ from .halves import without_float16
 from .indirect import has_indirect_loads, with_indirect_loads
 from .overlapping import with_overlaps
 from .prefetching import with_prefetches, with_row_prefetches
+from .scheduling import LLVM_FLAGS
 from .stack import with_aligned_stack
 from .stopping_early import stopping_early
 from .unswitching import with_unswitching
@@ -57,7 +58,8 @@ def _indirect_flags(tokens: int) -> list[str]:
 def lower(
     definition: Definition, function: PrimFunc, symbol: str, target: Target, tokens: int = 1, elastic: bool = False
 ) -> Module:
-    llvm = llvm_target(target, _indirect_flags(tokens) if has_indirect_loads(function) else [])
+    flags = str(function.attrs.get(LLVM_FLAGS, "")).split()
+    llvm = llvm_target(target, flags + (_indirect_flags(tokens) if has_indirect_loads(function) else []))
     # TVM's passes aren't told the CPU. Where vectors may have any length, they would undo the schedule's fixed ones.
     plain = tvm.target.Target({"kind": "llvm", "mtriple": _triple(target)})
     llvm, blocks, loops = llvm.with_host(llvm), s_tir.transform, tirx.transform

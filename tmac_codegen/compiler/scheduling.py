@@ -13,6 +13,8 @@ from ..machines.instruction import Instruction
 from ..runtime.errors import TmacError
 from .sampling import Decisions
 
+LLVM_FLAGS = "tmac.llvm_flags"  # the attribute in which a function has those that its instructions need
+
 
 class Loop(Protocol):
     """TVM's handle to a loop."""
@@ -162,12 +164,12 @@ class Scheduler:
         sch.tensorize(loop, instruction.emulation if self._emulated else instruction.registered)
         self.instructions[instruction.name] = instruction
 
-    def copy_for(self, reader: str, stage: str) -> str:
-        """A new stage, which copies what one stage reads of another."""
-        source = self._block(stage).writes[0].source
-        place = [read.source.same_as(source) for read in self._block(reader).reads].index(True)
+    def copy_for(self, reader: str, stage: str, axes: Sequence[str] = ()) -> str:
+        """A new stage, which copies what one stage reads of another or, given its `axes`, of an argument."""
+        sources = [read.source for read in self._block(reader).reads]
+        place = [source.name for source in sources].index(stage)
         copy = self._sch.cache_read(reader, place, "global")
-        self._axes[self._name(copy)] = self._axis_names(stage)[: len(source.shape)]
+        self._axes[self._name(copy)] = [*axes] or self._axis_names(stage)[: len(sources[place].shape)]
         return self._name(copy)
 
     def copy_arguments(self, reader: Stage) -> list[Block]:
@@ -211,9 +213,11 @@ class Scheduler:
         function = self._sch.mod["main"]
         root = function.body.block
         body = root.body
-        for instruction in self.instructions.values():
-            if instruction.around and not self._emulated:
+        for instruction in () if self._emulated else self.instructions.values():
+            if instruction.around:
                 body = instruction.around(body)
+            if instruction.llvm_flags:
+                function = function.with_attr(LLVM_FLAGS, " ".join(instruction.llvm_flags))
         root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=root.alloc_buffers)
         return function.with_body(s_tir.SBlockRealize([], True, root))
 

@@ -55,7 +55,8 @@ class Check(NamedTuple):
         workload, batch = self.problem.workload, self.problem.batch
         shape = workload.outputs, workload.inputs
         sample, packed = _packed(library, Workload(workload.format, *(_QUICK if quick else map(min, shape, _FULL))))
-        layer = library.layer(packed, tuned_as=shape)
+        # A kernel for a matrix unit is checked even where no thread uses it yet. Any other threads check its partner.
+        layer = library.layer(packed, shape, matrix_threads=1 if "matrix_threads" in self.kernel["knobs"] else None)
         # Whole tiles of tokens, and the least and the most that can be left over. An elastic kernel has only one tile.
         most = self.kernel["knobs"]["tokens"] - 1 + (0 if self.kernel.get("elastic") else batch)
         sizes = {1} if batch == 1 else {batch, batch + 1, most}

@@ -84,7 +84,7 @@ class RemoteLibrary:
         return RemotePacked(self.layouts[weights.format], *weights.shape, data, *map(self._sent, (bias, weights.order)))
 
     def layer(
-        self, weights: RemotePacked | Packed, tuned_as: tuple[int, int] | None = None
+        self, weights: RemotePacked | Packed, tuned_as: tuple[int, int] | None = None, matrix_threads: int | None = None
     ) -> Callable[..., NDArray[np.float32]]:
         packed = self._uploaded(weights) if isinstance(weights, Packed) else weights
         runner, shape = self.runner, (packed.outputs, packed.inputs)
@@ -93,6 +93,8 @@ class RemoteLibrary:
             x = as_floats("x", x)
             batch, layer = x.size // packed.inputs, self.find(packed.layout.format, shape, tuned_as or shape, threads)
             self.check("bind", layer, packed.data, packed.data.size, packed.bias, packed.order)
+            if matrix_threads is not None:
+                self.check("set_matrix_threads", layer, matrix_threads)
             y = runner.allocate(4 * batch * packed.outputs)
             room = runner.allocate(self.call("workspace_size", layer, batch))
             self.check("matmul", layer, runner.holding(x), batch, y, room, room.size, runner.pool)

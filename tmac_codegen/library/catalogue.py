@@ -86,7 +86,8 @@ class Catalogue:
 
     def _choice(self, entry: Entry, choice: Choice, left_over: Sequence[int]) -> str:
         panel, kernel = (choice.knobs["panel"], choice.knobs.get("panel_inputs", 0)), self._kernel(entry.kernel(choice))
-        return braces(choice.batch, *panel, kernel, self._array("int32_t", left_over))
+        matrix_threads = choice.knobs.get("matrix_threads", 0)
+        return braces(choice.batch, *panel, kernel, self._array("int32_t", left_over), matrix_threads)
 
     def _kernel(self, kernel: Kernel) -> str:
         assert kernel.knobs is not None
@@ -94,6 +95,7 @@ class Catalogue:
         if kernel.key not in self.kernels:
             run = self._declare(kernel, "kernel", "run")
             plainest = self._kernel(kernel.plainest)
+            on_cores = self._kernel(kernel.on_cores) if kernel.on_cores else 0
             precompute = kernel.precompute
             tables = braces(
                 f"0x{digest(precompute.key)[:16]}ull",
@@ -102,7 +104,7 @@ class Catalogue:
             )
             constants = self._array("uint32_t", np.frombuffer(kernel.constants, "<u4")) if kernel.constants else 0
             counts = kernel.knobs["streams"], kernel.knobs["tokens"], int(kernel.elastic)
-            fields = run, *counts, constants, self._array("tables", [tables]), plainest
+            fields = run, *counts, constants, self._array("tables", [tables]), plainest, on_cores
             self._lines.append(f"static const kernel {name} = {braces(*fields)};")
         return f"&{name}"
 

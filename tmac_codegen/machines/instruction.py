@@ -36,6 +36,7 @@ class Instruction:
     scratch: bool = False
     around: Callable[[Statement], Statement] | None = None
     axes: tuple[str, ...] = ()
+    llvm_flags: tuple[str, ...] = ()  # for any kernel that uses it
 
     @property
     def extents(self) -> dict[str, int]:
@@ -124,6 +125,12 @@ def load(buffer: Tensor, start: int, lanes: int) -> Expr:
 
 def store(buffer: Tensor, start: int, vector: Expr) -> Statement:
     return tirx.BufferStore(buffer, vector, _lanes(buffer, start, vector.ty.dtype.lanes))
+
+
+def bytes_apart(first: Expr, second: Expr) -> Expr:
+    """Of two elements. An operand is part of a larger array, so its own shape doesn't say."""
+    start, end = (tirx.reinterpret("uint64", tirx.address_of(element)) for element in (first, second))
+    return (end - start).astype("int64")
 
 
 def repeated(vector: Expr, lanes: int) -> Expr:

@@ -1,4 +1,4 @@
-"""A machine: all that the lookup, dot and matrix schedules need to know of a CPU."""
+"""A machine: all that the schedules need to know of a CPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -87,6 +87,18 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Outer:
+    """A unit that sums outer products of bytes in `tiles` squares of its own, each of `side` tokens by `side` rows."""
+
+    transpose: Callable[[int], Instruction]  # so many quads of a square's tokens. It spoils the sums.
+    multiply: Callable[[int, int, int], Instruction]  # as a `Matrix` does, but the sums stay in the unit
+    read: Instruction  # copies one token's sums out
+    clear: Instruction  # one token's sums in memory
+    side: int
+    tiles: int
+
+
+@dataclass(frozen=True)
 class Machine:
     """It lists only what the CPU has. Without an optional instruction, LLVM's own vector operations do the work."""
 
@@ -95,6 +107,7 @@ class Machine:
     lookup: Lookup | None
     dot: Dot
     matrix: Matrix | None = None
+    outer: Outer | None = None
     weigh_totals: Instruction | None = None  # multiplies what all rows share by each row's sub-scales
 
     def lanes(self, dtype: str) -> int:

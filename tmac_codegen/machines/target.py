@@ -58,6 +58,7 @@ class Architecture:
     folder: Path  # holds machine.h, which names the features in C, features.c, which finds them, and peak.c
     systems: tuple[str, ...] = tuple(SYSTEMS)  # that its bundles are made for
     qemu_cpu: str = "max"  # QEMU's model of a CPU that runs its best target
+    newer_qemu: tuple[int, str] | None = None  # the release from which another model takes its place, and that model
     llvm_flags: tuple[str, ...] = ()  # for kernels
     c_flags: tuple[str, ...] = ()  # for the hand-written C
     zig_headers: str = ""  # how zig's folders of its C headers begin, if not with its name

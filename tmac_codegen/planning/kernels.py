@@ -12,6 +12,7 @@ from ..compiler.scheduling import Scheduler
 from ..definitions.definition import Definition
 from ..definitions.resuming import resumable
 from ..knobs import Knobs
+from ..runtime.errors import TmacError
 from ..runtime.layout import Layout
 from ..schedule import PRECOMPUTE_PREFIX, Schedule
 from .programs import Program, Role
@@ -34,8 +35,9 @@ class Kernel(Program):
     @property
     def role(self) -> Role:
         schedule, knobs, format = self.schedule, self.knobs, self.layout.format.label
-        # A library's tables describe a kernel by its knobs too. The panel is the driver's alone.
-        identity = schedule.name, self.layout.id, knobs and knobs.but(panel=0, panel_inputs=0)
+        # A library's tables describe a kernel by its knobs too. The panel and the threads are the driver's alone.
+        threads = {"matrix_threads": 0} if knobs and "matrix_threads" in knobs else {}
+        identity = schedule.name, self.layout.id, knobs and knobs.but(panel=0, panel_inputs=0, **threads)
         if not knobs:
             return Role("precompute", identity, schedule, schedule.precompute, f"precompute for {format}")
         role = Role("accumulate", identity, schedule, schedule.accumulate, f"accumulate with {knobs} for {format}")
@@ -45,7 +47,8 @@ class Kernel(Program):
     @property
     def source(self) -> str:
         """What a tuning record knows this accumulate by: its machine code, and that of the kernels that run with it."""
-        return source_of([self.precompute.code_digest, self.plainest.code_digest], self.code_digest)
+        others = self.precompute, self.plainest, self.on_cores
+        return source_of([kernel.code_digest for kernel in others if kernel], self.code_digest)
 
     @property
     def precompute(self) -> "Kernel":
@@ -59,6 +62,15 @@ class Kernel(Program):
         """It reads the same workspace."""
         knobs = self.schedule.plainest().but(**self.precompute.precompute_knobs)
         return Kernel(self.target, self.schedule, self.layout, knobs)
+
+    @property
+    def on_cores(self) -> "Kernel | None":
+        """If this one needs a matrix unit, the kernel for the threads that don't use it."""
+        if not self.knobs or "matrix_threads" not in self.knobs or self.target.emulated:
+            return None
+        return Kernel(
+            self.target, self.schedule, self.layout, self.schedule.without_matrix_unit(self.layout, self.knobs)
+        )
 
     @property
     def span_bytes(self) -> int:
@@ -91,5 +103,7 @@ class Kernel(Program):
 
     def estimate(self) -> estimating.Estimate:
         assert self.knobs
+        if self.on_cores:
+            raise TmacError("llvm-mca has no model of a matrix unit: name another schedule with --schedule")
         weights = self.layout.rows * self.layout.inputs * self.knobs["streams"] * self.knobs["tokens"]
         return estimating.estimate(self.module("tmac"), weights, self.target)

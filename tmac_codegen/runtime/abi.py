@@ -84,6 +84,7 @@ class Code:
         pointer, size, count = c_void_p, c_size_t, c_int64
         self.error_text = function("error_text", c_char_p, c_int)
         self.find = function("find", c_int, c_char_p, count, count, c_int, pointer)
+        self.set_matrix_threads = function("set_matrix_threads", c_int, pointer, c_int)
         self.target = function("target", c_char_p, pointer)
         self.packed_size = function("packed_size", size, pointer)
         self.workspace_size = function("workspace_size", size, pointer, count)

@@ -1,7 +1,6 @@
 """A bundle, loaded."""
 
 import ctypes
-import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -121,12 +120,25 @@ class Library:
         order = None if weights.order is None else weights.order.copy()
         return Packed(self.layouts[format], weights.outputs, weights.inputs, data, bias, order)
 
-    def layer(self, packed: Packed, tuned_as: tuple[int, int] | None = None) -> Layer:
-        """Repacks weights that are in another layout. `tuned_as` takes another shape's choice of kernels."""
+    def layer(
+        self, packed: Packed, tuned_as: tuple[int, int] | None = None, matrix_threads: int | None = None
+    ) -> Layer:
+        """Repacks weights that are in another layout. `tuned_as` takes another shape's choice of kernels.
+
+        `matrix_threads` is how many threads use SME, in place of the number that tuning found.
+        """
         if packed.layout not in self.layouts.values() or packed.data.ctypes.data % ALIGNMENT:
             packed = self.packed(packed.unpack(), packed.bias)
         shape = packed.outputs, packed.inputs
-        return Layer(self.code, functools.partial(self.find, packed.layout.format, shape, tuned_as or shape), packed)
+
+        def find(threads: int) -> CLayer:
+            layer = self.find(packed.layout.format, shape, tuned_as or shape, threads)
+            if matrix_threads is not None:
+                error = self.code.set_matrix_threads(ctypes.byref(layer), matrix_threads)
+                self.code.check(error, f"matrix_threads={matrix_threads}")
+            return layer
+
+        return Layer(self.code, find, packed)
 
     def find(self, format: Format, shape: tuple[int, int], tuned_as: tuple[int, int], threads: int) -> CLayer:
         layer = CLayer()

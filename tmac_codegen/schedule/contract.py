@@ -40,6 +40,8 @@ class Schedule(Tunable[Problem]):
 
     It may also have `panel_inputs`. Unless that is 0, about so many of a panel's inputs meet the batch at a time.
 
+    With `matrix_threads`, only so many threads run its kernel, and the rest run that for `without_matrix_unit`.
+
     Blocks and tokens that are left over go to the kernel for `plainest`.
 
     `precompute_knobs` names the knobs that the precompute depends on. Each is passed by keyword to those of
@@ -117,6 +119,10 @@ class Schedule(Tunable[Problem]):
         if "prefetch" in first:
             first["prefetch"] = min(self.knobs["prefetch"], key=lambda distance: abs(distance - 2048))
         return Knobs(**first).but(streams=1, tokens=1)
+
+    def without_matrix_unit(self, layout: Layout, knobs: Knobs) -> Knobs:
+        """Knobs for a kernel that gives the same bits. It has the same tokens, and its streams divide these."""
+        raise TmacError(f"{self.name} has the knob matrix_threads, so it must define `without_matrix_unit`")
 
     def check_contract(self) -> None:
         checks.check_declarations(self)

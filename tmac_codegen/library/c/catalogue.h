@@ -69,6 +69,7 @@ typedef struct kernel {
   const void *constants;
   const tables *tables;
   const struct kernel *plainest; /* one stream and one token, from the same tables */
+  const struct kernel *on_cores; /* NULL, unless this needs a matrix unit: then one with the same bits that doesn't */
 } kernel;
 
 /* Serves the batches from `batch` up that no later choice serves. A plan's first choice has a batch of 1. */
@@ -77,6 +78,7 @@ typedef struct {
   int64_t panel_inputs; /* about how many inputs a call of the kernel takes. With 0, it can only take them all. */
   const kernel *kernel;
   const int32_t *left_over; /* the tokens that its kernel leaves of a batch of one tile, and of each up to three tiles */
+  int64_t matrix_threads;   /* how many threads run a kernel that needs a matrix unit */
 } choice;
 
 typedef struct {
@@ -115,7 +117,7 @@ typedef struct __attribute__((may_alias)) {
 typedef uint32_t __attribute__((aligned(1), may_alias)) loose_u32;
 
 /* The slots of tmac_layer.internal. */
-enum { ENTRY, PLAN, PACKED, BIAS, ORDER };
+enum { ENTRY, PLAN, PACKED, BIAS, ORDER, MATRIX_THREADS /* one more than tmac_set_matrix_threads was given, or 0 */ };
 
 typedef struct {
   int64_t first, end;
@@ -132,6 +134,10 @@ static inline int64_t blocks_of(const tmac_layer *layer) { return ceil_div(layer
 static inline int64_t records_of(const tmac_layer *layer) { return ceil_div(layer->inputs, layout_of(layer)->inputs); }
 static inline int64_t block_bytes(const tmac_layer *layer) {
   return layout_of(layer)->head_bytes + records_of(layer) * layout_of(layer)->record_bytes;
+}
+
+static inline int64_t matrix_threads_of(const tmac_layer *layer, const choice *c) {
+  return layer->internal[MATRIX_THREADS] ? (intptr_t)layer->internal[MATRIX_THREADS] - 1 : c->matrix_threads;
 }
 
 static inline int takes_zero(const layout *l, float zero) {

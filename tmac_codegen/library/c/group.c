@@ -138,6 +138,7 @@ static void plan_team(team *t, int64_t threads, int x_lasts) {
 static job job_for(const team *t, const member *m, int64_t thread) {
   job j = m->job;
   j.tokens = t->tables + (t->copy_bytes ? thread * t->copy_bytes : m->first_token * t->token_bytes);
+  j.thread = thread, j.threads = t->threads;
   j.scratch = j.y_rows ? t->scratch + thread * SCRATCH_FLOATS : 0;
   return j;
 }

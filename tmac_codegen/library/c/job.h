@@ -15,6 +15,7 @@ typedef struct {
   int64_t origin;                 /* the output that a row of y starts with */
   char *tokens;                   /* their tables */
   float *scratch;                 /* with y_rows: where results wait to be scattered */
+  int64_t thread, threads;        /* who works on it, of how many. Both are 0 outside a team. */
 } job;
 
 /* The first bytes of a workspace say what its tables were built for. */

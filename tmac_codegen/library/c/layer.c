@@ -16,6 +16,7 @@ const char *tmac_error_text(int error) {
     case TMAC_ERROR_DAMAGED: return "the file is damaged, or holds no packed weights";
     case TMAC_ERROR_VERSION: return "the file is from a later release than this bundle";
     case TMAC_ERROR_NO_LAYER: return "the file has no such layer";
+    case TMAC_ERROR_NO_UNIT: return "this bundle has no kernel for a matrix unit of this CPU";
     default: return "unknown error";
   }
 }
@@ -67,6 +68,22 @@ int tmac_set_threads(tmac_layer *layer, int threads) {
     if (distance < shortest || (distance == shortest && p < best)) best = p;
   }
   layer->threads = threads, layer->internal[PLAN] = best;
+  return TMAC_OK;
+}
+
+int tmac_matrix_threads(const tmac_layer *layer) {
+  if (!is_found(layer)) return -1;
+  const plan *p = layer->internal[PLAN];
+  int64_t count = -1;
+  for (const choice *c = p->choices; c < p->choices + p->choice_count; c++)
+    if (c->kernel->on_cores) count = most(count, matrix_threads_of(layer, c));
+  return (int)count;
+}
+
+int tmac_set_matrix_threads(tmac_layer *layer, int threads) {
+  if (!is_found(layer) || threads < 0) return TMAC_ERROR_ARGUMENT;
+  if (tmac_matrix_threads(layer) < 0) return TMAC_ERROR_NO_UNIT;
+  layer->internal[MATRIX_THREADS] = (const void *)((intptr_t)threads + 1);
   return TMAC_OK;
 }
 

@@ -90,19 +90,39 @@ static void copy_floats(float *restrict to, const float *restrict from, int64_t 
   for (int64_t i = 0; i < count; i++) to[i] = from[i];
 }
 
+#ifndef TMAC_HAS_MATRIX_UNIT
+static int claim_matrix_unit(void) { return 0; }
+static void run_on_matrix_unit(void (*kernel)(void), const int64_t *arguments, float real) {
+  (void)kernel, (void)arguments, (void)real;
+}
+#endif
+
+/* Those that do are evenly spread, since neighbouring threads are the likeliest to share a unit. */
+static int uses_matrix_unit(const job *j, const choice *c) {
+  const int64_t count = matrix_threads_of(j->layer, c);
+  return j->thread * count % most(j->threads, 1) < count && claim_matrix_unit();
+}
+
 /* The ranges are whole tiles of the kernel's. The tokens all meet `panel_inputs` inputs before they meet the next. */
 static void run_kernel(const job *j, const stretch *s, const kernel *k, range blocks, range tokens, float *y, int64_t stride) {
   const header *head = j->layer->internal[PACKED];
   const char *weights = (const char *)head + HEADER_BYTES + blocks.first * block_bytes(j->layer);
   const char *tables = s->tables + (tokens.first - s->first) * s->token_bytes;
-  const int64_t each = (blocks.end - blocks.first) / k->streams;
   const int64_t tiles = (tokens.end - tokens.first) / (k->elastic ? 1 : k->tokens);
   const int64_t lines = s->token_bytes / ALIGNMENT, records = records_of(j->layer);
   const int64_t inputs = k == s->kernel && tiles > 1 ? s->choice->panel_inputs : 0;
   const int64_t most = inputs ? ceil_div(records, ceil_div(j->layer->inputs, inputs)) : records;
+  if (k->on_cores && !uses_matrix_unit(j, s->choice)) k = k->on_cores;
+  const int64_t each = (blocks.end - blocks.first) / k->streams;
   for (int64_t first = 0; first < records; first += most) {
     const int64_t count = least(most, records - first);
-    k->run(weights, tables, y, k->constants, each, count, tiles, lines, stride, head->zero, first, records);
+    if (k->on_cores) {
+      const int64_t arguments[] = {(intptr_t)weights, (intptr_t)tables, (intptr_t)y, (intptr_t)k->constants,
+                                   each, count, tiles, lines, stride, first, records};
+      run_on_matrix_unit((void (*)(void))k->run, arguments, head->zero);
+    } else {
+      k->run(weights, tables, y, k->constants, each, count, tiles, lines, stride, head->zero, first, records);
+    }
   }
 }
 

@@ -32,7 +32,8 @@ enum {
   TMAC_ERROR_THREADS = 9,   /* the system refused a thread or its memory */
   TMAC_ERROR_DAMAGED = 10,  /* the file is damaged, or holds no packed weights */
   TMAC_ERROR_VERSION = 11,  /* the file is from a later release than this bundle */
-  TMAC_ERROR_NO_LAYER = 12  /* the file has no layer of that name, or none is left */
+  TMAC_ERROR_NO_LAYER = 12, /* the file has no layer of that name, or none is left */
+  TMAC_ERROR_NO_UNIT = 13,  /* this bundle has no kernel for a matrix unit of this CPU */
 };
 const char *tmac_error_text(int error);
 
@@ -54,6 +55,11 @@ int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, 
 
 /* As if the layer had been found for that many threads, but quick. It keeps its weights. */
 int tmac_set_threads(tmac_layer *layer, int threads);
+
+/* Lets so many of a product's threads use the CPU's matrix unit (SME), in place of the number that tuning found, which
+ * is 0 untuned. The outputs keep their bits. Without a kernel for such a unit, it gives TMAC_ERROR_NO_UNIT. */
+int tmac_set_matrix_threads(tmac_layer *layer, int threads);
+int tmac_matrix_threads(const tmac_layer *layer); /* the most that any batch has, or -1 without such a kernel */
 
 /* The best of the bundle's targets that this CPU runs, such as "avx512". NULL for a layer that was not found. */
 const char *tmac_target(const tmac_layer *layer);

@@ -76,6 +76,7 @@ static fate pack(storage *own, weights *w, const char *blocks, bool in_file, con
   if (own->trials[t->type] == UNTRIED) own->trials[t->type] = own->model->on_trial || gives_stock_answers(w) ? PASSED : FAILED;
   if (own->trials[t->type] == FAILED) return FAILED_TRIAL;
   narrow_layers(w, own->model, blocks);
+  if (offered) race_matrix_unit(w, blocks);
   const fate raced = offered ? race_products(w, blocks, offered->stock_type) : PACKED;
   if (is_slower(raced)) return raced;
   own->model->target = w->calls->tmac_target(&w->alone);

@@ -8,7 +8,8 @@
   X(tmac_unpack_gguf) X(tmac_bind) X(tmac_group_workspace_size) X(tmac_group_start) X(tmac_group_steps)             \
   X(tmac_group_task) X(tmac_pool_create) X(tmac_pool_destroy) X(tmac_find_attention) X(tmac_attend)              \
   X(tmac_attention_workspace_size) X(tmac_attention_start) X(tmac_attention_steps) X(tmac_attention_task)        \
-  X(tmac_true_format) X(tmac_pack_narrowed) X(tmac_unpack_narrowed)
+  X(tmac_true_format) X(tmac_pack_narrowed) X(tmac_unpack_narrowed) X(tmac_matrix_threads)                     \
+  X(tmac_set_matrix_threads)
 
 typedef struct kernels {
 #define X(name) __typeof__(name) *name;

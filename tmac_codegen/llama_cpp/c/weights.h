@@ -49,3 +49,5 @@ bool gives_stock_answers(const weights *w);
 
 /* In race_products.c. It is PACKED unless llama.cpp is clearly faster in that type of buffer. */
 fate race_products(const weights *w, const char *blocks, void *stock_type);
+/* Where no tuning says how many threads use the CPU's matrix unit, it gives that to one, if a prompt is faster so. */
+void race_matrix_unit(weights *w, const char *blocks);

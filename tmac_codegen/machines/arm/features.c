@@ -1,6 +1,12 @@
 /* What this CPU can run. It is compiled for the plainest CPU of its kind, as is all but the kernels. */
 #include "catalogue.h"
 
+#ifndef _WIN32
+static uint32_t usable(uint32_t found) {
+  return found & HAS_SME && has_our_streaming_length() ? found : found & ~(uint32_t)HAS_SME;
+}
+#endif
+
 #ifdef __APPLE__
 int sysctlbyname(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
 
@@ -11,7 +17,8 @@ static uint32_t has(const char *name, uint32_t feature) {
 }
 
 uint32_t tmac_cpu_features(uint32_t wanted) {
-  return wanted & (HAS_ASIMD | has("hw.optional.arm.FEAT_DotProd", HAS_ASIMDDP) | has("hw.optional.arm.FEAT_I8MM", HAS_I8MM));
+  return usable(wanted & (HAS_ASIMD | has("hw.optional.arm.FEAT_DotProd", HAS_ASIMDDP) |
+                          has("hw.optional.arm.FEAT_I8MM", HAS_I8MM) | has("hw.optional.arm.FEAT_SME", HAS_SME)));
 }
 #elif defined(_WIN32)
 enum { PF_ARM_V82_DP = 43, PF_ARM_V82_I8MM = 66 };
@@ -22,8 +29,9 @@ uint32_t tmac_cpu_features(uint32_t wanted) {
                    (IsProcessorFeaturePresent(PF_ARM_V82_I8MM) ? HAS_I8MM : 0));
 }
 #else
-enum { SYS_OPENAT = 56, SYS_CLOSE = 57, SYS_READ = 63, SYS_UNAME = 160, O_CLOEXEC = 02000000 };
-enum { NAME_BYTES = 65, RELEASE = 2, AT_HWCAP = 16, AT_HWCAP2 = 26, MOST_PAIRS = 64 };
+#include "auxv.h"
+
+enum { SYS_UNAME = 160, NAME_BYTES = 65, RELEASE = 2 };
 
 static long system_call(long number, long first, long second, long third) {
   register long x0 __asm__("x0") = first, x1 __asm__("x1") = second, x2 __asm__("x2") = third, x8 __asm__("x8") = number;
@@ -42,26 +50,22 @@ static int may_read_registers(void) {
   return major > 4 || (major == 4 && minor >= 11);
 }
 
-/* For a system that gives an older release, as gVisor does. An Android app may not be allowed to read this. */
+/* For a system that gives an older release, as gVisor does. */
 static uint32_t listed_features(void) {
-  uint64_t pairs[MOST_PAIRS][2];
-  const long file = system_call(SYS_OPENAT, 0, (long)"/proc/self/auxv", O_CLOEXEC);
-  if (file < 0) return 0;
-  const long count = system_call(SYS_READ, file, (long)pairs, sizeof pairs) / (long)sizeof *pairs;
-  system_call(SYS_CLOSE, file, 0, 0);
-  uint32_t found = 0;
-  for (long i = 0; i < count; i++) {
-    if (pairs[i][0] == AT_HWCAP && pairs[i][1] >> 20 & 1) found |= HAS_ASIMDDP;
-    if (pairs[i][0] == AT_HWCAP2 && pairs[i][1] >> 13 & 1) found |= HAS_I8MM;
-  }
-  return found;
+  const uint64_t first = auxiliary_value(AT_HWCAP), second = auxiliary_value(AT_HWCAP2);
+  return (first >> 20 & 1 ? HAS_ASIMDDP : 0) | (second >> 13 & 1 ? HAS_I8MM : 0) | (second >> 23 & 1 ? HAS_SME : 0);
+}
+
+/* Linux shows SME only if it also saves its state. */
+static uint32_t features_in_registers(void) {
+  uint64_t first, second, units;
+  __asm__ volatile("mrs %0, ID_AA64ISAR0_EL1\n mrs %1, ID_AA64ISAR1_EL1\n mrs %2, ID_AA64PFR1_EL1"
+                   : "=r"(first), "=r"(second), "=r"(units));
+  return (first >> 44 & 15 ? HAS_ASIMDDP : 0) | (second >> 52 & 15 ? HAS_I8MM : 0) | (units >> 24 & 15 ? HAS_SME : 0);
 }
 
 uint32_t tmac_cpu_features(uint32_t wanted) {
   if (wanted == HAS_ASIMD) return wanted;
-  if (!may_read_registers()) return wanted & (HAS_ASIMD | listed_features());
-  uint64_t first, second;
-  __asm__ volatile("mrs %0, ID_AA64ISAR0_EL1; mrs %1, ID_AA64ISAR1_EL1" : "=r"(first), "=r"(second));
-  return wanted & (HAS_ASIMD | (first >> 44 & 15 ? HAS_ASIMDDP : 0) | (second >> 52 & 15 ? HAS_I8MM : 0));
+  return usable(wanted & (HAS_ASIMD | (may_read_registers() ? features_in_registers() : listed_features())));
 }
 #endif

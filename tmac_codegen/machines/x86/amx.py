@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 
 from ...definitions.dot import times
 from ...definitions.types import Expr, Index, Statement, Tensor
-from ..instruction import Instruction, load, splat
+from ..instruction import Instruction, bytes_apart, load, splat
 from ..machine import Matrix
 from .avx512 import AVX512
 
@@ -31,12 +31,6 @@ def _call(name: str, *arguments: Index) -> Statement:
     """Integers name registers."""
     values = (tirx.const(value, "int8") if isinstance(value, int) else value for value in arguments)
     return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{name}", *values))
-
-
-def _apart(first: Expr, second: Expr) -> Expr:
-    """The bytes between two elements. An operand is part of a larger array, so its own shape doesn't give them."""
-    start, end = (tirx.reinterpret("uint64", tirx.address_of(element)) for element in (first, second))
-    return (end - start).astype("int64")
 
 
 def _configured(quads: int, kernel: Statement) -> Statement:
@@ -66,7 +60,7 @@ def multiply_tiles(streams: int, tokens: int, quads: int) -> Instruction:
     sums = {(stream, token): _SUMS + 2 * stream + token // ROWS for stream in range(streams) for token in starts}
 
     def code(dot: Tensor, codes: Tensor, q: Tensor, stored: Tensor) -> Iterator[Expr | Statement]:
-        token_bytes, quad_bytes = _apart(q[0, 0, 0], q[1, 0, 0]), _apart(codes[0, 0, 0, 0], codes[0, 1, 0, 0])
+        token_bytes, quad_bytes = bytes_apart(q[0, 0, 0], q[1, 0, 0]), bytes_apart(codes[0, 0, 0, 0], codes[0, 1, 0, 0])
         yield from (_call("tilezero", register) for register in sums.values())
         for quad in range(0, quads, depth):
             for stream in range(streams):

@@ -1,0 +1,152 @@
+"""The outer-product schedule, for a matrix unit that several cores share.
+
+for tile of tokens, block, span:
+    expand the span's codes, once
+    for as many tokens at a time as the unit holds:
+        turn their activations, so that a vector has one quad of every token
+        for quad: sums += activations ⊗ codes           in the unit
+        for token, stream: y += scale · sums            read from the unit, a vector at a time
+
+Only `matrix_threads` of the threads run that kernel. The others take the same tasks with the `narrow` schedule's, which
+has the same definition, and so gives the same bits. Untuned, all do: only a measurement shows whether the unit gains.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from tmac_codegen.compiler.prefetching import prefetch
+from tmac_codegen.compiler.scheduling import Loop, Scheduler
+from tmac_codegen.compiler.steps import (
+    largest_divisor,
+    sum_spans_in_registers,
+    sum_with_instruction,
+    unroll,
+    vectorize,
+)
+from tmac_codegen.definitions import quads
+from tmac_codegen.definitions.accumulation import Accumulation
+from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.machines.machine import Outer
+from tmac_codegen.runtime.formats import Format
+from tmac_codegen.runtime.layout import Layout
+from tmac_codegen.schedule import Schedule
+from tmac_codegen.schedule.attention import AttentionSchedule
+
+from . import weighing
+from .dot import DotSchedule
+from .expanding import expand, unpack_span
+from .matrix import SHORT_SPAN, MatrixSchedule
+
+
+class OuterSchedule(DotSchedule):
+    narrow: MatrixSchedule
+    knobs: ClassVar[Mapping[str, Sequence[int]]] = {
+        **MatrixSchedule.knobs,
+        "streams": (1, 2, 4),
+        "tokens": (32, 64),
+        "matrix_threads": (0, 1, 2, 3, 4, 8),
+    }
+
+    @property
+    def outer(self) -> Outer:
+        assert self.machine.outer
+        return self.machine.outer
+
+    def first_batch(self, format: Format) -> int | None:
+        return self.narrow.first_batch(format) and max(self.knobs["tokens"])
+
+    def layouts(self, format: Format) -> list[Layout]:
+        return self.narrow.layouts(format)
+
+    def reads(self, layout: Layout) -> bool:
+        return self.narrow.reads(layout)
+
+    def plan(self, layout: Layout) -> Accumulation:
+        return self.narrow.plan(layout)
+
+    def attention(self) -> list[AttentionSchedule]:
+        return self.narrow.attention()
+
+    def allows(self, problem: Problem, knobs: Knobs) -> bool:
+        return knobs["matrix_threads"] <= problem.threads and Schedule.allows(self, problem, knobs)
+
+    def is_elastic(self, knobs: Knobs) -> bool:
+        return False
+
+    def heuristic(self, problem: Problem) -> Knobs:
+        """Streams share the work of turning the tokens, but long spans and grids leave stack for fewer."""
+        format, knobs = problem.workload.format, self.narrow.heuristic(problem)
+        if problem.batch < min(self.knobs["tokens"]):
+            return knobs
+        is_short = 0 < format.group <= SHORT_SPAN and not format.super_group
+        return knobs.but(streams=1 if format.grid else 4 if is_short else 2, matrix_threads=1)
+
+    def untuned(self, problem: Problem) -> Knobs:
+        knobs = super().untuned(problem)
+        is_free = "matrix_threads" in knobs and "matrix_threads" not in dict(self.pins)
+        return knobs.but(matrix_threads=0) if is_free else knobs
+
+    def plainest(self) -> Knobs:
+        return self.narrow.plainest()
+
+    def without_matrix_unit(self, layout: Layout, knobs: Knobs) -> Knobs:
+        own = Knobs(**{name: value for name, value in knobs.items() if name != "matrix_threads"})
+        return own.but(streams=min(knobs["streams"], self.narrow.untuned_streams(layout.format, knobs["tokens"])))
+
+    def precompute(self, sch: Scheduler, layout: Layout) -> None:
+        self.narrow.precompute(sch, layout)
+
+    def accumulate(self, sch: Scheduler, layout: Layout, knobs: Knobs) -> None:
+        if "matrix_threads" not in knobs:
+            self.narrow.accumulate(sch, layout, knobs)
+            return
+        machine, outer, plan, decoder = self.machine, self.outer, self.plan(layout), self.decoder(layout)
+        held = min(knobs["tokens"], outer.side * outer.tiles // knobs["streams"])
+        if sch.has("product"):
+            sch.compute_inline("product")
+        turned = sch.copy_for("dot", quads.activations(plan), ("tile", "record", "span", "token", "quad", "input"))
+        sch.rearrange(turned, lambda token, quad, input: {"quad": quad, "token": token, "input": input})
+        sums = sch.copy_for("scaled" if sch.has("scaled") else "y", "dot")
+        with sum_spans_in_registers(sch, outer.side) as (span, stream, token):
+            turn, token = sch.split(token, [None, held])
+            sch.reorder(turn, token, stream)
+            if sch.has("shifted"):
+                shifted = sch.place("shifted", token)
+                sch.reorder(shifted.group, shifted.stream, shifted.token, shifted.row)
+                weighing.weigh(sch, "shifted", shifted, shifted.group, machine, span)
+                unroll(sch, shifted.group, shifted.stream)
+            if sch.has("scaled"):
+                turning = self._sum_by_groups(sch, sums, span, turn, plan.quads_alike)
+            else:
+                turning = turn
+                self._place_sums(sch, sums, token, stream, turn)
+            count = largest_divisor(sch.extent(sch.place(turned, turning).quad), outer.side)
+            unroll(sch, sch.tile(turned, outer.transpose(count)).quad)
+            sch.use_instruction(turned)
+            reads = unpack_span(sch, decoder, machine, span, expand(sch, decoder, machine, span))
+            dot = sch.tile("dot", outer.multiply(knobs["streams"], held, plan.quads_alike))
+            sum_with_instruction(sch, "dot", dot.stream, outer.side)
+            sch.use_instruction(sums)
+        prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
+
+    def _place_sums(self, sch: Scheduler, sums: str, token: Loop, stream: Loop, multiplying: Loop) -> None:
+        unroll(sch, sch.split(token, [None, self.outer.side])[1])
+        sch.place(sums, stream)
+        sch.tile(sums, self.outer.read)
+        sch.place("dot", multiplying)
+
+    def _sum_by_groups(self, sch: Scheduler, sums: str, span: Loop, turn: Loop, quads: int) -> Loop:
+        """Returns the loop that takes, in a turn, as many groups as the unit can turn at once."""
+        scaled = sch.place("scaled", turn)
+        together = largest_divisor(sch.extent(scaled.group), max(1, self.outer.side // quads))
+        groups, group = sch.split(scaled.group, [None, together])
+        sch.reorder(groups, group, scaled.token, scaled.stream, scaled.row)
+        self._place_sums(sch, sums, scaled.token, scaled.stream, group)
+        weighing.unpack(sch, "scaled", span, self.machine)
+        vectorize(sch, "scaled", self.outer.side)
+        clear = sch.decompose_reduction("scaled", groups)
+        *outside, row = sch.get_loops(clear)[sch.depth(clear, turn) + 1 :]
+        unroll(sch, *outside)
+        sch.tensorize(sch.split(row, [None, self.outer.side])[1], self.outer.clear)
+        unroll(sch, scaled.stream)
+        return groups

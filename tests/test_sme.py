@@ -1,0 +1,136 @@
+"""SME's real object code under QEMU. The conformance suite covers the kernels' answers."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernel_cases import CASES, EVERY_CASE, gaussian, library_files, loaded, random_weights
+from stored.making import problem
+from tools import example, require, require_to_run, run, sme_cpu
+
+from tmac_codegen import TmacError, export, quantize
+from tmac_codegen.cli import main
+from tmac_codegen.compiler import estimating
+from tmac_codegen.devices.features import features_of
+from tmac_codegen.devices.links import connector
+from tmac_codegen.devices.runner import Runner
+from tmac_codegen.machines.arm import from_sysctl
+from tmac_codegen.planning import registry
+from tmac_codegen.planning.kernels import Kernel
+from tmac_codegen.runtime import Library
+from tmac_codegen.runtime.cpu import Processor
+from tmac_codegen.targets import TARGETS, best_target
+
+TESTS = Path(__file__).parent
+SNAPDRAGON, APPLE = TARGETS["snapdragon-8-elite-gen-5"], TARGETS["apple-m4"]
+EVERY = [case for case in EVERY_CASE if case.schedule.name == "sme-dot"]
+
+
+def build(bundle, source):
+    flags = "-O2", "-static", "-I.", "-o", source.stem
+    run("aarch64-linux-gnu-gcc", *flags, source, "libtmac.a", "-lm", cwd=bundle)
+    return bundle / source.stem
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    require("aarch64-linux-gnu-gcc")
+    require_to_run(SNAPDRAGON)
+    return export("Q4_0:128x256", tmp_path_factory.mktemp("bundle"), SNAPDRAGON.name).path
+
+
+def assert_same_bits(case):
+    require_to_run(case.target)
+    library, x = loaded(case.target, library_files(case, 64)), gaussian(128, 600)
+    packed = library.packed(random_weights(case.format, 200, 600))
+    none, some, every = (library.layer(packed, matrix_threads=count)(x, threads=2) for count in (0, 1, 2))
+    assert np.abs(none).min() > 0
+    np.testing.assert_array_equal(some, none)
+    np.testing.assert_array_equal(every, none)
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in CASES)) for case in EVERY], ids=str
+)
+def test_every_thread_gives_the_same_bits(case):
+    assert_same_bits(case)
+
+
+@pytest.mark.parametrize(
+    ("model", "said"),
+    [
+        (sme_cpu(512), "snapdragon-8-elite-gen-5\nused the unit\n"),
+        *((model, "snapdragon-8-elite\n") for model in (sme_cpu(256), sme_cpu(1024), "max,sve=off")),
+    ],
+)
+def test_a_callers_state_survives_and_other_cpus_fall_back(bundle, model, said):
+    assert run("qemu-aarch64", "-cpu", model, build(bundle, TESTS / "c/matrix_unit.c")) == said
+
+
+def test_the_c_example_and_the_check(bundle, capsys):
+    program = build(bundle, TESTS.parent / "examples/layer.c")
+    assert run("qemu-aarch64", "-cpu", sme_cpu(512), program).startswith(f"{SNAPDRAGON.name} kernels")
+    assert main(["check", str(bundle), "--device", f"qemu:{sme_cpu(512)}"]) == 0
+    assert "batch 64" in capsys.readouterr().out
+
+
+def test_only_the_units_kernels_have_streaming_instructions_and_none_has_sme2(bundle):
+    """Apple's CPUs have no SVE outside streaming mode, which QEMU can't show. Nor may a kernel call anything."""
+    listing = run(
+        "llvm-objdump-22", "-d", "--no-show-raw-insn", "--mattr=-all,+sme,+i8mm,+dotprod", bundle / "libtmac.so"
+    )
+    functions = re.split(r"\n\n", listing)
+    scalable = [code for code in functions if re.search(r"\b(z\d+|p\d+/[zm]|addvl|cnt[bhwd])\b", code)]
+    assert scalable and all("\tsmopa\t" in code for code in scalable)
+    assert not any(re.search(r"unknown|\tblr?\t|\bv\d+\.", code) for code in scalable)
+
+
+@pytest.mark.parametrize("system", ["macos", "ios", "android", "windows"])
+def test_other_systems_need_no_support_library(system):
+    prompt, schedule = problem("Q4_K:64x256", 64), registry.find_schedule("sme-dot")
+    layout = schedule.layout(prompt.workload.format)
+    kernel = Kernel(replace(APPLE, system=system), schedule, layout, schedule.heuristic(prompt))
+    assembly = kernel.module("t").inspect_source("asm")
+    assert "smopa" in assembly
+    assert set(re.findall(r"\tblr?\t(\S+)", assembly)) <= ({"__chkstk"} if system == "windows" else set())
+
+
+@pytest.mark.parametrize("release", ["4.4.0", "6.1.0"])
+@pytest.mark.parametrize("bits", [256, 512])
+def test_the_unit_is_found_at_its_length_alone(release, bits, monkeypatch):
+    require("qemu-aarch64")
+    monkeypatch.setenv("QEMU_UNAME", release)
+    found = features_of(Runner(connector(f"qemu:{sme_cpu(bits)}", "aarch64")()))
+    assert ("i8mm" in found, "sme" in found) == (True, bits == 512)
+
+
+@pytest.mark.parametrize(("length", "target"), [(64, "apple-m4"), (32, "apple-m2")])
+def test_apples_unit_is_recognised(length, target):
+    values = {"FEAT_DotProd": 1, "FEAT_I8MM": 1, "FEAT_SME": 1, "sme_max_svl_b": length}
+    text = "".join(f"hw.optional.arm.{name}: {value}\n" for name, value in values.items())
+    assert best_target(from_sysctl(text), Processor("model name: Apple M4 Pro\n")).name == target
+
+
+@pytest.mark.parametrize(("features", "target"), [("sme", SNAPDRAGON.name), ("", "snapdragon-8-elite")])
+def test_the_snapdragon_is_recognised(features, target):
+    processor = Processor(f"Features: asimd asimddp i8mm {features}\nCPU implementer: 0x51\nCPU part: 0x002\n")
+    assert best_target(processor.features, processor).name == target
+
+
+def test_q4_0_takes_no_more_instructions_than_kleidiais_kernel_for_sme():
+    require(estimating.PROGRAM)
+    assert 1 < example("sme_instructions").instructions("Q4_0") <= 25.4  # the outer products alone are 1
+
+
+def test_tuning_may_give_the_unit_any_number_of_the_threads():
+    schedule, prompt = registry.find_schedule("sme-dot"), replace(problem("Q4_0:64x256", 256), threads=4)
+    assert schedule.untuned(prompt)["matrix_threads"] == 0
+    assert {knobs["matrix_threads"] for knobs in schedule.points(prompt)} == {0, 1, 2, 3, 4}
+
+
+def test_a_bundle_without_the_unit_says_so(tmp_path):
+    library = Library(export("Q4_0:64x256", tmp_path, "neon" if SNAPDRAGON.runs_here else "host"))
+    with pytest.raises(TmacError, match="matrix_threads=1: this bundle has no kernel for a matrix unit"):
+        library.layer(library.packed(quantize(gaussian(64, 256), "Q4_0")), matrix_threads=1)
