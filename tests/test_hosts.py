@@ -149,6 +149,16 @@ def test_run_gives_a_program_a_plug_in_that_this_system_loads():
     assert subprocess.run([*command, "no-such-program"], capture_output=True).returncode == 127
 
 
+def test_a_program_ends_when_run_is_killed():
+    code = "import time; print(flush=True); time.sleep(30); print('outlived')"
+    command = sys.executable, "-m", "tmac_codegen", "run", sys.executable, "-c", code
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as started:
+        assert started.stdout.readline()
+        time.sleep(0.2)  # on Windows, the program joins its job just after it starts
+        started.kill()
+        assert not started.stdout.read()
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [("", False), ("-ngl 0", False), ("--device MTL0", False), ("-dev none", True), ("--no-op-offload", True)],

@@ -2,10 +2,11 @@
  * if those agree with one another or the gap is too wide to doubt. */
 #include "race.h"
 
-enum { BEST = 3, STEADY_ROUNDS = 5, MOST_ROUNDS = 40 };
-enum { ALL_RACES = 1600000, LONGEST_RACE = 400000, SHORTEST_RACE = 50000 }; /* microseconds, for a process */
+enum { BEST = 3, STEADY_ROUNDS = 5, MOST_ROUNDS = 20 };
+/* In microseconds, for a process. A race may take half of what is left, so a slow CPU settles a few in each run. */
+enum { ALL_RACES = 1600000, SHORTEST_RACE = 50000 };
 enum { SWEPT = 64 << 20, CACHE_LINE = 64 };
-static const double CLEARLY = 1.1;
+static const double CLEARLY = 1.1, WIDELY = 1.5, BY_FAR = 4;
 
 struct meeting {
   int64_t deadline;
@@ -32,7 +33,7 @@ static bool leads(const times *a, const times *b, double factor) { return last_o
 static bool is_steady(const times *t) { return t->count >= STEADY_ROUNDS && last_of_best(t) <= CLEARLY * t->best[0]; }
 
 static bool is_settled(const times *a, const times *b) {
-  const double wide = a->count >= STEADY_ROUNDS ? 1.5 : 4;
+  const double wide = a->count >= STEADY_ROUNDS ? WIDELY : BY_FAR;
   return a->count > 1 && (leads(a, b, wide) || leads(b, a, wide) || (is_steady(a) && is_steady(b)));
 }
 
@@ -63,7 +64,7 @@ verdict race(meeting *held, contender holder, contender challenger) {
   unmap(other);
   verdict found = 0;
   for (int heat = 0; heat < HEATS; heat++)
-    if (taken[heat][1].count > 1 && leads(&taken[heat][1], &taken[heat][0], CLEARLY)) found |= 1 << heat;
+    if (leads(&taken[heat][1], &taken[heat][0], taken[heat][1].count > 1 ? CLEARLY : BY_FAR)) found |= 1 << heat;
   return found;
 }
 
@@ -101,7 +102,7 @@ verdict verdict_on(const char *name, verdict (*hold)(meeting *, const void *), c
   verdict found = 0;
   lock(&racing);
   if (!recall(name, &found)) {
-    const int64_t start = ggml.time_us(), allowed = least(LONGEST_RACE, (ALL_RACES - spent) / 3);
+    const int64_t start = ggml.time_us(), allowed = (ALL_RACES - spent) / 2;
     if (!read_verdict(name, &found) && allowed >= SHORTEST_RACE) {
       meeting held = {.deadline = start + allowed};
       found = hold(&held, subject);
