@@ -92,8 +92,6 @@ def tune(
             selection.attention.clear()
         shares = _shares(selection, sizes, counts, context, min(each.cores for each in devices))
         starting(Job(selection, replace(found, system=machine.bundle_system), len(shares)))
-        builders = stack.enter_context(Builders())
-        load_xgboost()
         wanted = Wanted(find_schedule(schedule) if schedule else None, pins_of(knobs), memory)
         (known,) = choosing.winners([found], here=machine.processor.name)
         formats = dict.fromkeys(workload.format for workload in selection.layers)
@@ -107,6 +105,8 @@ def tune(
         rivals |= {each.cache: [attention_lineup(found, each.cache, wanted.pins)] for each in selection.attention}
         default = _LONGEST_BY_DEFAULT if selection.has_model else _SECONDS_A_PROBLEM * len(shares)
         budget = 60 * minutes if minutes else min(default, _LONGEST_BY_DEFAULT)
+        builders = stack.enter_context(Builders())
+        load_xgboost()  # while they load TVM
         return _Run(shares, rivals, budget, Log(machine.processor.name, found), builders, devices, progress).winners()
 
 
