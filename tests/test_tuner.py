@@ -56,7 +56,8 @@ def tune(workloads=WORKLOAD, **options):
     return tmac.tune(workloads, **{"target": "avx2", "threads": 1, "schedule": Panels(), "minutes": 10} | options)
 
 
-def test_candidates_that_are_wrong_or_do_not_build_are_recorded_and_skipped():
+def test_candidates_that_are_wrong_or_do_not_build_are_recorded_and_skipped(monkeypatch):
+    monkeypatch.setattr("tmac_codegen.tuner.building._MOST_WORKERS", 2)
     before = children(os.getpid())
     (best,) = tune(schedule=Faulty())
     trials = {record.knobs["prefetch"]: record for record in logged()[:-1]}

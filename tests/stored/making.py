@@ -50,7 +50,9 @@ def shipped(tmp_path_factory, monkeypatch):
     """A home with no records but the session's cache. Returns the only shipped log, which starts empty.
 
     This process then takes the CPU to have AVX2 alone, so that the same schedules serve on every machine.
+    It tunes with one builder, since other tests hold the other cores, and each builder takes a second to load TVM.
     """
+    monkeypatch.setattr("tmac_codegen.tuner.building._MOST_WORKERS", 1)
     monkeypatch.setattr(cpu, "features", lambda: TARGETS["avx2"].features)
     home, cache = tmp_path_factory.mktemp("home"), Path(os.environ["TMAC_HOME"], "cache")
     cache.mkdir(parents=True, exist_ok=True)
