@@ -1,7 +1,6 @@
 """Safetensors files with the config beside them: the container of every format but GGUF and ONNX."""
 
 import json
-import math
 import mmap
 import re
 import sys
@@ -134,7 +133,7 @@ def _open_shards(folder: Folder, name: str) -> dict[str, Tensor]:
 def _open_shard(file: Path) -> list[Tensor]:
     with blame(file):
         try:
-            handle: Any = safe_open(file, "np")
+            names: list[str] = safe_open(file, "np").keys()  # type: ignore[no-untyped-call, unused-ignore]
         except SafetensorError as error:
             raise TmacError(f"this safetensors file is truncated or damaged ({error})") from None
 
@@ -147,15 +146,12 @@ def _open_shard(file: Path) -> list[Tensor]:
         def load(index: Index) -> NDArray[Any]:
             if dtype not in _NUMPY_TYPES:
                 raise TmacError(f"{name!r} holds {dtype}, which is not read")
-            start = data_start + header[name]["data_offsets"][0]
-            values = np.array(np.ndarray(shape, _NUMPY_TYPES[dtype], mapped, start)[index])
+            values = np.array(np.ndarray(shape, _NUMPY_TYPES[dtype], mapped, data_start + start)[index])
             if sys.platform != "win32":  # or all that has ever been read counts as this process's memory
                 mapped.madvise(mmap.MADV_DONTNEED)
             return values
 
-        view = handle.get_slice(name)
-        dtype, shape = view.get_dtype(), tuple(view.get_shape())
-        bits = re.search("[0-9]+", dtype)  # every type but BOOL has its width in its name
-        return Tensor(name, file, dtype, shape, math.prod(shape) * (int(bits[0]) if bits else 8) // 8, load)
+        dtype, shape, (start, end) = header[name]["dtype"], tuple(header[name]["shape"]), header[name]["data_offsets"]
+        return Tensor(name, file, dtype, shape, end - start, load)
 
-    return list(map(describe, handle.keys()))
+    return list(map(describe, names))

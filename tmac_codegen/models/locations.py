@@ -18,6 +18,7 @@ _HUB_ID = re.compile(
     re.ASCII,
 )
 _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w.-]+)", re.ASCII | re.DOTALL)
+_is_file, _is_folder = os.path.isfile, os.path.isdir  # Path's methods raise on a name that is too long
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Folder, str]:
@@ -36,14 +37,6 @@ def locate(source: str | os.PathLike[str]) -> tuple[Folder, str]:
         if found and not found["repo"].lower().endswith(SUFFIXES):
             return _in_repository(found["repo"], found["revision"], PurePosixPath(found["inside"] or ""), tag)
     raise TmacError(f"{os.fspath(source)!r} is not a file, a folder or a Hugging Face id (owner/repo)")
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (Path's raises on a name that is too long)
-
-
-def _is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (likewise)
 
 
 def _local(path: Path) -> Folder:
