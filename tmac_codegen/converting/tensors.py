@@ -3,22 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import gguf
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..models.bit_fields import Bytes
 from ..models.model import ROW_STEP
+from ..models.tensors import NUMPY_TYPES
 from ..runtime import QuantizedWeights, TmacError
 from . import blocks
 from .architectures import Architecture
 from .placing import Place, Source, vector
 
 _WEIGHTS_AT_ONCE = 1 << 21
-_DENSE_TYPES: dict[str, Any] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class FileTensor:
                     raise TmacError(f"tensor {source.name!r}: {error}") from None
                 errors += squares
             else:
-                raw = rows.astype(_DENSE_TYPES[self.type]).reshape(len(rows), -1).view(np.uint8)
+                raw = rows.astype(NUMPY_TYPES[self.type]).reshape(len(rows), -1).view(np.uint8)
             if self.paired_rows:
                 raw = raw.reshape(-1, 2, self.paired_rows // 2, raw.shape[1]).swapaxes(1, 2)
             put(raw.ravel())
@@ -88,7 +86,7 @@ def _narrowest(tensor: FileTensor) -> FileTensor:
         for name in ("F16", "BF16"):
             parts = (np.asarray(source.rows(start, stop)) for source, start, stop in tensor.spans())
             with np.errstate(over="ignore"):
-                if all(np.array_equal(part.astype(_DENSE_TYPES[name]).astype(np.float32), part) for part in parts):
+                if all(np.array_equal(part.astype(NUMPY_TYPES[name]).astype(np.float32), part) for part in parts):
                     return replace(tensor, type=name)
     return tensor
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -19,11 +18,7 @@ from .conv1d import transposed_layers
 from .folders import INDEX, Folder, parts
 from .model import Entry, Layer, LayerInfo, Uncovered
 from .settings import setting, strings
-from .tensors import Index, Tensor, blame, take_bias
-
-_NUMPY_TYPES: dict[str, Any] = {"BOOL": bool, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
-_NUMPY_TYPES |= {f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)}
-_NUMPY_TYPES |= {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
+from .tensors import NUMPY_TYPES, Index, Tensor, blame, take_bias
 
 
 @dataclass(frozen=True)
@@ -144,9 +139,9 @@ def _open_shard(file: Path) -> list[Tensor]:
 
     def describe(name: str) -> Tensor:
         def load(index: Index) -> NDArray[Any]:
-            if dtype not in _NUMPY_TYPES:
+            if dtype not in NUMPY_TYPES:
                 raise TmacError(f"{name!r} holds {dtype}, which is not read")
-            values = np.array(np.ndarray(shape, _NUMPY_TYPES[dtype], mapped, data_start + start)[index])
+            values = np.array(np.ndarray(shape, NUMPY_TYPES[dtype], mapped, data_start + start)[index])
             if sys.platform != "win32":  # or all that has ever been read counts as this process's memory
                 mapped.madvise(mmap.MADV_DONTNEED)
             return values

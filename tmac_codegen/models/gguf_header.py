@@ -7,14 +7,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFReader, GGUFValueType, Keys, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
 from ..runtime import TmacError
 from .ggml_types import TYPES
-from .tensors import Tensor, blame
+from .tensors import NUMPY_TYPES, REALS, Tensor, blame
 
 _Sizes = dict[int, tuple[str, int, int]]  # id -> name, inputs in a block, bytes in a block
 _SIZES: _Sizes = (
@@ -23,7 +22,6 @@ _SIZES: _Sizes = (
     | {36: ("I2_S", 128, 32), 43: ("F8_E4M3", 1, 1)}
 )
 _Q2_0, _PQ2_0 = TYPES["Q2_0"], TYPES["PQ2_0"]
-_DENSE: dict[str, DTypeLike] = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32}
 _I2_S_TAIL = 32  # the tensor's float32 scale, padded
 _ROTATED_KEYS = "prism.hadamard.weight_names", "prism.hadamard.inverse_weight_names"
 _MAX_NAME = 65535  # the specification's limit for a key
@@ -198,6 +196,6 @@ def _place(file: Path, header: _Header, field: ReaderField, sizes: _Sizes) -> tu
     if int(offset[0]) % int(header.alignment):
         raise TmacError(f"its offset, {offset[0]}, is no multiple of the file's alignment, {header.alignment}")
     data = np.asarray(header.data[start : start + nbytes])
-    if dtype in _DENSE and count:
-        data = data.view(_DENSE[dtype]).reshape(shape)
+    if dtype in REALS and count:
+        data = data.view(NUMPY_TYPES[dtype]).reshape(shape)
     return start, Tensor(field.name, file, dtype, shape, nbytes, data.__getitem__)

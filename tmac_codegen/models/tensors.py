@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +14,9 @@ from ..runtime import TmacError
 from ..runtime.formats import Real
 
 REALS: dict[str, Real] = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+NUMPY_TYPES: dict[str, Any] = {"BOOL": bool, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+NUMPY_TYPES |= {f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)}
+NUMPY_TYPES |= {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)}
 
 Index = tuple[slice, ...]
 
