@@ -57,7 +57,7 @@ def logits(programs, scratch):
         done = attempt(*launcher, programs / "llama-perplexity", *files, *options)
         assert done.returncode == 0, done.stderr
         assert ("matrices run on" in done.stderr) == bool(launcher), done.stderr
-        return SavedLogits.read(saved)
+        return SavedLogits.parse(saved.read_bytes())
 
     return logits
 
@@ -75,7 +75,8 @@ def divergences(dense, logits):
 
 
 def each_token(saved):
-    return [SavedLogits(saved.tokens, *row) for row in zip(saved.scales[:, None], saved.levels[:, None], strict=True)]
+    rows = zip(saved.scales[:, None], saved.levels[:, None], saved.constants[:, None], strict=True)
+    return [SavedLogits(saved.tokens, *row) for row in rows]
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,8 @@ SMALLER = {
     r"--threads 1,4": "--threads 1",
     r"(tmac bench .*)": r"\1 --rounds 1",
     r"(tmac compare \S+)": r"\1 --rounds 1 --prompt 8 --tokens 2 --context 64",
+    r"(tmac survey .*)": r"\1 --minutes 0.001 --layers Q4_0:256x256 --rounds 1 --prompt 8 --tokens 2 --context 0",
+    r"--device adb (.*)--llama-cpp \S+": r"\1",  # a build for Android. test_compare.py has a phone with a llama.cpp.
     r"llama-server": "llama-bench -p 8 -n 2 -r 1",  # which ends
     r"python app\.py": "python -c pass",
     r"scripts/test (tests/test_conformance.py .*)": r"pytest -p no:cacheprovider \1 -k 'accuracy and w2g128z'",
@@ -28,8 +30,8 @@ SMALLER = {
     r"^(scripts/test|scripts/quickstart|pip install \.)( +#.*)?$": "",  # this suite, and test_install.py
 }
 # They need a peer, or take minutes.
-HEAVY = r"llama[._]cpp|llama-bench|tmac (run|compare)|--ggml|scripts/benchmark|-m oracle|(ablation|quality)\.py"
-HEAVY += r"|riscv|--device qemu"
+HEAVY = r"llama[._-]cpp|llama-bench|tmac (run|compare|survey)|--ggml|scripts/benchmark|-m oracle"
+HEAVY += r"|(ablation|quality)\.py|riscv|--device qemu"
 # What a command needs of the system.
 TOOLS = {r"^\s*cc ": "cc", r"--stage cycles|_cycles\.py": PROGRAM}
 
@@ -67,7 +69,7 @@ def test_a_page_runs(commands, tmp_path):
     if "_cycles.py llama.cpp" in commands:
         (tmp_path / "llama.cpp").symlink_to(path_from("LLAMA_CPP_SOURCE"))
     programs = [tmp_path, Path(sys.executable).parent]
-    if re.search("llama-bench|tmac compare", commands):
+    if re.search("llama-bench|tmac (compare|survey)", commands):
         programs.append(path_from("LLAMA_CPP") / "bin")
         shutil.copy(path_from("LLAMA_CPP_MODEL"), tmp_path / "model.gguf")
     (adb := tmp_path / "adb").write_text(f"#!/bin/sh{adb_script(tmp_path)}")

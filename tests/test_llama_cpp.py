@@ -597,6 +597,7 @@ def test_compare(prefix, small):
     long = [column.pop("contexts")["300"] for column in (stock, ours)]
     assert min(*long[0].values(), *long[1].values()) > 0
     assert result["notes"][1].startswith("tmac: attention over 64/64:Q8_0/Q8_0 runs on our")
+    assert [column.pop("joules_per_token") is None for column in (stock, ours)] == [not result["energy_source"]] * 2
     assert min(*stock.values(), *ours.values()) > 0
     assert result["notes"][0].startswith(ALL)
     assert re.search(r"^Decoding, tokens a second +[\d.]+ +[\d.]+ +[\d.]+x$", run(*command), re.MULTILINE)

@@ -12,16 +12,27 @@ import pytest
 from numpy.typing import NDArray
 from tools import path_from
 
-from tmac_codegen.bench import ik_llama_cpp, llama_cpp, onnx_runtime
+from tmac_codegen.bench import ik_llama_cpp, onnx_runtime
 from tmac_codegen.bench.contender import Contender
+from tmac_codegen.bench.ggml import TYPE_IDS
 from tmac_codegen.bench.ggml_encoding import encode
+from tmac_codegen.bench.llama_cpp import crash_advice, installed
+from tmac_codegen.llama_cpp.baseline import Baseline
 from tmac_codegen.models.ggml_types import TYPES
 from tmac_codegen.quantizing import quantize
 from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.weights import QuantizedWeights
-from tmac_codegen.targets import TARGETS
 from tmac_codegen.workloads import Workload
 from tmac_codegen.workloads.reference import Sample
+
+
+class llama_cpp:
+    """The native build of the extra `peers`. It is loaded when it is first used."""
+
+    @staticmethod
+    def contenders(*arguments):
+        return installed().contenders(*arguments)
+
 
 # Each format, and the ggml type that holds it. The last two use all four codes, with the zero point mirrored.
 GGML_TYPES = {
@@ -88,12 +99,22 @@ def test_weights_that_no_type_holds_are_not_encoded() -> None:
     assert encode(weights_of("w4g32z")) is None
 
 
-@pytest.mark.parametrize(("module", "package"), [("llama_cpp", "llama_cpp"), ("onnx_runtime", "onnxruntime")])
-def test_a_missing_peer_names_the_extra(module: str, package: str) -> None:
-    code = f"import sys; sys.modules[{package!r}] = None; from tmac_codegen.bench.{module} import version; version()"
+def test_a_missing_onnxruntime_names_the_extra() -> None:
+    code = (
+        "import sys; sys.modules['onnxruntime'] = None; from tmac_codegen.bench.onnx_runtime import version; version()"
+    )
     last = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert "TmacError" in last
     assert 'pip install ".[peers]"' in last
+
+
+def test_a_missing_or_static_llama_cpp_is_explained(tmp_path, monkeypatch) -> None:
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    with pytest.raises(TmacError, match="conda install"):
+        installed.__wrapped__()
+    with pytest.raises(TmacError, match="BUILD_SHARED_LIBS=ON"):
+        installed(str(tmp_path))
 
 
 class TypeTraits(ctypes.Structure):
@@ -114,7 +135,7 @@ def test_libggml_dequantises_the_blocks_exactly(format: str) -> None:
     encoded = encode(weights)
     assert encoded is not None
     name, blocks = encoded
-    traits = TypeTraits.from_address(llama_cpp.library().ggml_get_type_traits(llama_cpp.TYPE_IDS[name]))
+    traits = TypeTraits.from_address(installed().ggml("get_type_traits", TYPE_IDS[name]))
     assert traits.type_name.decode().upper() == name
     dense = np.empty(weights.shape, np.float32)
     traits.to_float(blocks.ctypes.data, dense.ctypes.data, dense.size)
@@ -185,19 +206,11 @@ def test_activations_of_the_wrong_width_are_refused(peer: ModuleType) -> None:
         peer.contenders(weights_of("Q4_0"), gaussian(1, 512), 1, 1)
 
 
-@pytest.mark.oracle
-@with_avx2
-def test_a_build_without_the_hosts_simd_is_refused(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(llama_cpp.library(), "ggml_cpu_has_avx2", lambda: 0)
-    with pytest.raises(TmacError, match="without AVX2"):
-        llama_cpp.require_baseline(TARGETS["avx2"])
-
-
-@pytest.mark.oracle
-@pytest.mark.parametrize(("has_amx", "batch", "advised"), [(1, 16, True), (1, 1, False), (0, 16, False)])
-def test_a_crash_of_amx_batches_names_the_compiler(monkeypatch, has_amx, batch, advised) -> None:
-    monkeypatch.setattr(llama_cpp.library(), "ggml_cpu_has_amx_int8", lambda: has_amx)
-    assert ("GCC 12" in llama_cpp.crash_advice(batch)) == advised
+@pytest.mark.parametrize(
+    ("has", "batch", "advised"), [("AMX_INT8", 16, True), ("AMX_INT8", 1, False), ("AVX2", 16, False)]
+)
+def test_a_crash_of_amx_batches_names_the_compiler(has, batch, advised) -> None:
+    assert ("GCC 12" in crash_advice(Baseline("any", [has], []), batch)) == advised
 
 
 class HeapInfo(ctypes.Structure):

@@ -160,20 +160,23 @@ def test_a_folder_with_no_llama_cpp(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_the_divergence_of_saved_logits(tmp_path):
+def test_the_divergence_of_saved_logits():
     def saved(*positions):
         """As llama-perplexity writes them, for a vocabulary of three."""
-        data = b"_logits_" + np.array([2, 3, 1, 7, 9], "<i4").tobytes()
+        data = b"_logits_" + np.array([6, 3, 1, 0, 0, 0, 0, 1, 2], "<i4").tobytes()
         for probabilities in positions:
             logits = np.maximum(np.log(probabilities) - np.log(max(probabilities)) + 16, 0)
             data += (
-                np.array([16 / 65535, 0], "<f4").tobytes() + np.rint([*logits / 16 * 65535, 0]).astype("<u2").tobytes()
+                np.array([16 / 65535, np.log(max(probabilities)) - 16], "<f4").tobytes()
+                + np.rint([*logits / 16 * 65535, 0]).astype("<u2").tobytes()
             )
-        (tmp_path / "logits").write_bytes(data)
-        return SavedLogits.read(tmp_path / "logits")
+        return SavedLogits.parse(data)
 
     stock, other = saved([0.5, 0.5, 1e-9], [0.2, 0.3, 0.5]), saved([0.25, 0.75, 1e-12], [0.2, 0.3, 0.5])
     assert stock.divergence_of(other) == pytest.approx(0.5 * np.log(4 / 3) / 2, rel=1e-3)
+    assert (stock.perplexity, other.perplexity) == pytest.approx([2, (0.75 * 0.5) ** -0.5], rel=1e-3)
+    with pytest.raises(tmac.TmacError, match="only some"):
+        saved([0.2, 0.3, 0.5])
     with pytest.raises(tmac.TmacError, match="doesn't know"):
         saved()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ..devices.process import Call
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights, as_floats
 
@@ -22,6 +23,7 @@ class Contender:
     copies: int
     nbytes: int  # of one copy, as this contender stores it
     output: Callable[[], NDArray[np.float32]]  # (batch, outputs), from the last pass
+    call: Call | None = None  # the pass as one C call, which a device can time
 
 
 def activations(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, copies: int) -> NDArray[np.float32]:

@@ -14,13 +14,23 @@ from numpy.typing import NDArray
 from ..runtime.attention import Call
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights
-from . import ggml_attention
 from .contender import Contender, activations
-from .ggml_attention import ContextParams, Plan
+from .ggml import TYPE_IDS
+from .ggml_attention import AttentionGraph
 from .ggml_encoding import encode
-from .llama_cpp import TYPE_IDS
+from .llama_cpp import in_this_process
 
 _ROOM = 1 << 20  # in a context, for what describes its tensors
+
+
+class ContextParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class Plan(ctypes.Structure):
+    """Its later fields vary from version to version, and are left as ggml set them."""
+
+    _fields_ = (("work_size", c_size_t), ("work_data", c_void_p), ("rest", c_size_t * 16))
 
 
 # Each function's result type, then its arguments' types.
@@ -60,7 +70,8 @@ def contenders(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, 
 
 
 def attending(call: Call, threads: int, copies: int) -> list[Contender]:
-    return [ggml_attention.contender("ik_llama.cpp", library(), call, threads, copies)]
+    graph = AttentionGraph(in_this_process(library()), call, copies)
+    return [Contender("ik_llama.cpp", _Planned(graph.graph, threads), copies, graph.nbytes, graph.output)]
 
 
 @functools.cache
@@ -76,6 +87,19 @@ def library() -> ctypes.CDLL:
     except (OSError, AttributeError) as error:
         raise TmacError(f"{path} is not ik_llama.cpp's libggml: {error}") from None
     return ggml
+
+
+class _Planned:
+    """Calling it computes the graph."""
+
+    def __init__(self, graph: int, threads: int) -> None:
+        self._graph, self._plan = graph, library().ggml_graph_plan(graph, threads)
+        self._work = np.zeros(self._plan.work_size + 1, np.uint8)
+        self._plan.work_data = self._work.ctypes.data
+
+    def __call__(self) -> None:
+        if status := library().ggml_graph_compute(self._graph, self._plan):
+            raise RuntimeError(f"ik_llama.cpp failed to compute the graph, with status {status}")
 
 
 class _Graph:
@@ -103,13 +127,7 @@ class _Graph:
                 ggml.iqk_repack_tensor(matrix)
             self._product = ggml.ggml_mul_mat(context, matrix, sources[number % 2])
             ggml.ggml_build_forward_expand(self._graph, self._product)
-        self._plan = ggml.ggml_graph_plan(self._graph, threads)
-        self._work = np.zeros(self._plan.work_size + 1, np.uint8)
-        self._plan.work_data = self._work.ctypes.data
-
-    def run(self) -> None:
-        if status := library().ggml_graph_compute(self._graph, self._plan):
-            raise RuntimeError(f"ik_llama.cpp failed to compute the graph, with status {status}")
+        self.run = _Planned(self._graph, threads)
 
     def output(self) -> NDArray[np.float32]:
         y = np.empty(self._shape, np.float32)

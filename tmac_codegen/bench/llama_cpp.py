@@ -1,258 +1,180 @@
-"""llama.cpp's matrix multiplication: the libggml that llama-cpp-python builds, called through ctypes.
+"""llama.cpp's kernels: the CPU backend of an installed libggml, reached through its registry, here or on a device.
 
-Built with OpenMP, ggml leaves its workers spinning after a pass, for as long as the OpenMP runtime chooses:
-milliseconds with GCC's, and 200 ms with LLVM's. Let them fall asleep before timing anything else.
+Built with OpenMP, ggml leaves its workers spinning after a pass. Let them fall asleep before timing anything else.
 """
 
 import ctypes
 import functools
-import importlib.metadata
 import importlib.util
-import itertools
-import sys
-import weakref
-from contextlib import ExitStack
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+import shutil
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from ..machines.target import architecture, architectures
+from ..devices.harness import harness
+from ..devices.process import Block
+from ..llama_cpp.baseline import Baseline
+from ..llama_cpp.places import BENCH, INSTALLING
+from ..runtime import cpu
+from ..runtime.abi import address_of
 from ..runtime.attention import Call
 from ..runtime.errors import TmacError
 from ..runtime.weights import QuantizedWeights
-from ..targets import Target
-from . import ggml_attention
-from .contender import Contender, activations, missing_peer
-from .ggml_attention import ContextParams
+from ..targets import Target, find_target
+from .contender import Contender, activations
+from .ggml import TYPE_IDS, Ggml, Graph
+from .ggml_attention import AttentionGraph
 from .ggml_encoding import encode
 
-TYPE_IDS = {kind.name: kind.value for kind in GGMLQuantizationType} | {"Q2_0": 42}
-
-_LOG_WARNING = 3
-
-
-def version() -> str:
-    ggml = library().ggml_version().decode()
-    return f"ggml {ggml} (llama-cpp-python {importlib.metadata.version('llama-cpp-python')})"
+_POOL_PARAMS_BYTES, _POLL_OFFSET = 1024, 520  # room for a ggml_threadpool_params, and where its `poll` is
+_LIBRARY_FOLDERS = ".", "lib", "lib64", "bin", "build/bin", "../lib", "Library/bin"
 
 
-def contenders(weights: QuantizedWeights, x: NDArray[np.float32], threads: int, copies: int) -> list[Contender]:
-    """One for the plain blocks, and one for each of ggml's rearranged layouts that takes this type and shape."""
-    ggml = library()
-    x = activations(weights, x, threads, copies)
-    if (encoded := encode(weights)) is None:
-        return []
-    type_name, blocks = encoded
-    found = []
-    for suffix, buffer_type in _buffer_types(ggml).items():
-        graph = _Graph(ggml, buffer_type, TYPE_IDS[type_name], weights.outputs, x, threads, copies)
-        if graph.is_supported():
-            graph.load(blocks)
-            found.append(Contender(f"llama.cpp {type_name}{suffix}", graph.run, copies, graph.nbytes, graph.output))
-    return found
+class LlamaCpp:
+    def __init__(self, ggml: Ggml, backends: str) -> None:
+        """`backends` is the folder of those that ggml loads by name, if it was built so."""
+        self.ggml = ggml
+        ggml("log_set", ggml.adapter("be_quiet"), 0)  # or it prints a line for every tensor that it repacks
+        if not ggml("backend_reg_by_name", "CPU"):
+            ggml("backend_load_all_from_path", backends)
+        if not (registry := ggml("backend_reg_by_name", "CPU")):
+            raise TmacError(f"the ggml in {backends} has no backend for this CPU")
+        self._registry, self._device = registry, ggml("backend_reg_dev_get", registry, 0)
 
+    @functools.cached_property
+    def features(self) -> list[str]:
+        listed = self.ggml.process.call(self._offered("backend_get_features"), self._registry)  # names and values
+        return [self.ggml.text(name) for name in self.ggml.pointers(listed, 2)]
 
-def attending(call: Call, threads: int, copies: int) -> list[Contender]:
-    return [ggml_attention.contender("llama.cpp", library().cpu_backend, call, threads, copies)]
+    def baseline(self, target: Target) -> Baseline:
+        version, commit = (self.ggml.text(self.ggml(name)) for name in ("version", "commit"))
+        return Baseline.of(f"ggml {version} ({commit})", self.features, target)
 
+    def contenders(
+        self, weights: QuantizedWeights, x: NDArray[np.float32], threads: int, copies: int
+    ) -> list[Contender]:
+        """One for the plain blocks, and one for each of ggml's rearranged layouts that takes this type and shape."""
+        ggml, x = self.ggml, activations(weights, x, threads, copies)
+        if (encoded := encode(weights)) is None:
+            return []
+        name, blocks = encoded
+        lower = name.lower().replace("_k", "_K")
+        if not ggml.find(f"dequantize_row_{lower}"):  # it is too old, and would abort on the type's id
+            return []
+        found, data = [], ggml.process.holding(blocks)
+        for suffix, buffer_type in self._buffer_types().items():
+            graph = _Products(ggml, buffer_type, TYPE_IDS[name], weights.outputs, x, copies)
+            # Loading crashes on a type or a shape that the buffer can't rearrange.
+            if ggml("backend_dev_supports_op", self._device, graph.result) & 0xFF:
+                graph.load(data)
+                found.append(self._contender(f"llama.cpp {name}{suffix}", graph, threads, copies))
+            else:
+                graph.owned.close()
+        return found
 
-class _PoolParams(ctypes.Structure):
-    _fields_ = (
-        ("cpumask", c_bool * 512),
-        ("n_threads", c_int),
-        ("prio", c_int),
-        ("poll", c_uint32),
-        ("strict_cpu", c_bool),
-        ("paused", c_bool),
-    )
+    def attending(self, call: Call, threads: int, copies: int) -> list[Contender]:
+        return [self._contender("llama.cpp", AttentionGraph(self.ggml, call, copies), threads, copies)]
 
+    def _offered(self, name: str) -> int:
+        if not (address := self.ggml("backend_reg_get_proc_address", self._registry, f"ggml_{name}")):
+            raise TmacError(f"this ggml's CPU backend lacks ggml_{name}: it is too old")
+        return address
 
-_Logger = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+    def _buffer_types(self) -> dict[str, int]:
+        """Where ggml can keep weights, by what each adds to a contender's name."""
+        ggml = self.ggml
+        found = {"": ggml("backend_cpu_buffer_type")}
+        for extra in ggml.pointers(ggml.process.call(self._offered("backend_dev_get_extra_bufts"), self._device)):
+            name = ggml.text(ggml("backend_buft_name", extra)).removeprefix("CPU_")
+            found[", repacked" if name == "REPACK" else f", repacked for {name}"] = extra
+        return found
 
-# Each function's result type, then its arguments' types.
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "ggml_version": (c_char_p,),
-    "ggml_log_set": (None, _Logger, c_void_p),
-    "ggml_get_type_traits": (c_void_p, c_int),
-    "ggml_init": (c_void_p, ContextParams),
-    "ggml_free": (None, c_void_p),
-    "ggml_tensor_overhead": (c_size_t,),
-    "ggml_graph_overhead_custom": (c_size_t, c_size_t, c_bool),
-    "ggml_new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
-    "ggml_mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
-    "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
-    "ggml_build_forward_expand": (None, c_void_p, c_void_p),
-    "ggml_threadpool_params_init": (None, POINTER(_PoolParams), c_int),
-    "ggml_threadpool_new": (c_void_p, POINTER(_PoolParams)),
-    "ggml_threadpool_pause": (None, c_void_p),
-    "ggml_threadpool_free": (None, c_void_p),
-    "ggml_backend_cpu_reg": (c_void_p,),
-    "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
-    "ggml_backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
-    "ggml_backend_cpu_init": (c_void_p,),
-    "ggml_backend_cpu_set_n_threads": (None, c_void_p, c_int),
-    "ggml_backend_cpu_set_threadpool": (None, c_void_p, c_void_p),
-    "ggml_backend_supports_op": (c_bool, c_void_p, c_void_p),
-    "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
-    "ggml_backend_free": (None, c_void_p),
-    "ggml_backend_cpu_buffer_type": (c_void_p,),
-    "ggml_backend_buft_name": (c_char_p, c_void_p),
-    "ggml_backend_buft_get_alloc_size": (c_size_t, c_void_p, c_void_p),
-    "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
-    "ggml_backend_buffer_free": (None, c_void_p),
-    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
-    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
-    **{
-        f"ggml_cpu_has_{extension}": (c_int,)
-        for each in architectures().values()
-        for extension in each.ggml_names.values()
-    },
-}
+    def _contender(self, name: str, graph: "_Products | AttentionGraph", threads: int, copies: int) -> Contender:
+        ggml, process = self.ggml, self.ggml.process
+        ggml("threadpool_params_init", params := process.allocate(_POOL_PARAMS_BYTES), threads)
+        process.call(process.memcpy, int(params) + _POLL_OFFSET, process.holding(bytes(4)), 4)  # idle workers sleep
+        pool = graph.own(process.call(self._offered("threadpool_new"), params), self._offered("threadpool_free"))
+        backend = graph.own(ggml("backend_dev_init", self._device, 0), ggml.address("backend_free"))
+        process.call(self._offered("backend_set_n_threads"), backend, threads)
+        process.call(self._offered("backend_cpu_set_threadpool"), backend, pool)
+        call = ggml.address("backend_graph_compute"), backend, graph.graph
 
+        def run() -> None:
+            if status := process.call(*call) & 0xFF:
+                raise TmacError(f"ggml failed to compute the graph, with status {status}")
 
-def _log(level: int, text: bytes, _: object) -> None:
-    """By default, ggml prints a line for every tensor that it repacks."""
-    if level >= _LOG_WARNING:
-        sys.stderr.write(text.decode(errors="replace"))
-
-
-_LOGGER = _Logger(_log)  # must live as long as ggml does
+        return Contender(name, run, copies, graph.nbytes, graph.output, call)
 
 
 @functools.cache
-def library() -> SimpleNamespace:
-    """ggml's functions, typed. The package is not imported: that would load all of llama.cpp."""
-    package = importlib.util.find_spec("llama_cpp")
-    if package is None or package.origin is None:
-        raise missing_peer("llama-cpp-python")
-    folder = Path(package.origin).parent / "lib"
-    file_name = {"win32": "ggml-{}.dll", "darwin": "libggml-{}.dylib"}.get(sys.platform, "libggml-{}.so")
-    ggml = SimpleNamespace()
+def installed(named: str | None = None) -> LlamaCpp:
+    """In this process. By default, llama-cpp-python's, which is built for this CPU, or else the one on the PATH."""
+    if named is not None:
+        root = Path(named).resolve()
+    elif (package := importlib.util.find_spec("llama_cpp")) and package.origin:  # importing would load all of llama.cpp
+        root = Path(package.origin).parent
+    elif program := shutil.which(BENCH):
+        root = Path(program).resolve()
+    else:
+        raise TmacError(f"there is no llama.cpp ({BENCH}) on the PATH, and no llama-cpp-python. {INSTALLING}")
+    root = root.parent if root.is_file() else root
+    name = {"windows": "ggml{}.dll", "macos": "libggml{}.dylib"}.get(cpu.SYSTEM, "libggml{}.so")
+    folders = [root / each for each in _LIBRARY_FOLDERS]
+    if not (folder := next((each for each in folders if (each / name.format("")).is_file()), None)):
+        raise TmacError(f"{root} has no {name.format('')}: llama.cpp must be built with BUILD_SHARED_LIBS=ON")
     try:
-        base, cpu = (ctypes.CDLL(str(folder / file_name.format(part))) for part in ("base", "cpu"))
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(cpu, name, None) or getattr(base, name)
-            function.restype, function.argtypes = result, arguments
-            setattr(ggml, name, function)
-    except (OSError, AttributeError) as error:
-        raise _no_baseline(f"has no usable libggml ({error})") from None
-    if not hasattr(base, "dequantize_row_q2_0"):  # the newest of TYPE_IDS; ggml aborts on an id that it doesn't know
-        raise _no_baseline("is too old to have the type Q2_0")
-    ggml.cpu_backend = cpu
-    ggml.ggml_log_set(_LOGGER, None)
-    return ggml
+        libraries = [ctypes.CDLL(str(folder / name.format(part))) for part in ("-base", "")]
+    except OSError as error:
+        raise TmacError(f"the ggml in {folder} can't be loaded: {error}") from None
+    backends = next((each for each in folders if any(each.glob("*ggml-cpu*"))), folder)
+    return LlamaCpp(in_this_process(*libraries), str(backends))
 
 
-def _no_baseline(reason: str) -> TmacError:
-    return TmacError(
-        f"the installed llama-cpp-python {reason}: uninstall it, then build it on this machine with "
-        '`pip install --no-cache-dir --no-binary llama-cpp-python ".[peers]"` in the checkout'
-    )
+def in_this_process(*libraries: ctypes.CDLL) -> Ggml:
+    def find(name: str) -> int:
+        return next((address_of(each[name]) for each in libraries if hasattr(each, name)), 0)
+
+    return Ggml(harness(find_target("host")), find_target("host"), find)
 
 
-def require_baseline(target: Target) -> None:
-    for feature, extension in architecture(target.arch).ggml_names.items():
-        if feature in target.features and not getattr(library(), f"ggml_cpu_has_{extension}")():
-            raise _no_baseline(f"was built without {extension.upper()}, which {target.name} has, so it is no baseline")
-
-
-def crash_advice(batch: int) -> str:
+def crash_advice(baseline: Baseline | None, batch: int) -> str:
     """GCC 12 takes `_tile_loadconfig` to read 8 bytes of its 64, and drops ggml's stores of the tiles' shapes."""
-    if batch == 1 or not library().ggml_cpu_has_amx_int8():
+    if batch == 1 or not baseline or "AMX_INT8" not in (baseline.instruction_sets or ()):
         return ""
     return (
         ". llama.cpp's AMX batches crash if GCC 12 built them: "
-        "build llama-cpp-python again with Clang, or with CXXFLAGS='-fno-tree-dse -fno-dse'"
+        "build it again with Clang, or with CXXFLAGS='-fno-tree-dse -fno-dse'"
     )
 
 
-def _buffer_types(ggml: SimpleNamespace) -> dict[str, int]:
-    """Where ggml can keep weights, by what each adds to a contender's name."""
-    registry = ggml.ggml_backend_cpu_reg()
-    address = ggml.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
-    extras = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(ggml.ggml_backend_reg_dev_get(registry, 0))
-    found = {"": ggml.ggml_backend_cpu_buffer_type()}
-    for extra in itertools.takewhile(bool, extras):  # the list ends with a null
-        name = ggml.ggml_backend_buft_name(extra).decode().removeprefix("CPU_")
-        found[", repacked" if name == "REPACK" else f", repacked for {name}"] = extra
-    return found
-
-
-class _Graph:
-    """One product for each copy of the weights. It owns its memory and its threads."""
+class _Products(Graph):
+    """One for each copy of the weights."""
 
     def __init__(
-        self,
-        ggml: SimpleNamespace,
-        buffer_type: int,
-        type_id: int,
-        outputs: int,
-        x: NDArray[np.float32],
-        threads: int,
-        copies: int,
+        self, ggml: Ggml, buffer_type: int, type_id: int, outputs: int, x: NDArray[np.float32], copies: int
     ) -> None:
-        self._ggml, self._owned = ggml, ExitStack()
-        weakref.finalize(self, self._owned.close)
-        batch, inputs = x.shape
-        self._shape = batch, outputs
-
-        stored = self._context(copies)
-        self._weights = [ggml.ggml_new_tensor_2d(stored, type_id, inputs, outputs) for _ in range(copies)]
+        super().__init__(ggml, (len(x), outputs))
+        (batch, inputs), each = x.shape, ggml("tensor_overhead")
+        stored = self.context(copies * each, with_data=False)
+        self._weights = [ggml("new_tensor_2d", stored, type_id, inputs, outputs) for _ in range(copies)]
         self._allocate(stored, buffer_type)
-        self.nbytes: int = ggml.ggml_backend_buft_get_alloc_size(buffer_type, self._weights[0])
+        self.nbytes = ggml("backend_buft_get_alloc_size", buffer_type, self._weights[0])
 
         size = copies + 1  # of the graph's longer list, its leaves
-        working = self._context(size, ggml.ggml_graph_overhead_custom(size, False))
-        source = ggml.ggml_new_tensor_2d(working, TYPE_IDS["F32"], inputs, batch)
-        self._graph = ggml.ggml_new_graph_custom(working, size, False)
+        working = self.context(size * each + ggml("graph_overhead_custom", size, False), with_data=False)
+        source = ggml("new_tensor_2d", working, TYPE_IDS["F32"], inputs, batch)
+        self.graph = ggml("new_graph_custom", working, size, False)
         for matrix in self._weights:
-            self._product = ggml.ggml_mul_mat(working, matrix, source)
-            ggml.ggml_build_forward_expand(self._graph, self._product)
-        self._allocate(working, ggml.ggml_backend_cpu_buffer_type())
-        ggml.ggml_backend_tensor_set(source, x.ctypes.data, 0, x.nbytes)
+            self.result = ggml("mul_mat", working, matrix, source)
+            ggml("build_forward_expand", self.graph, self.result)
+        self._allocate(working, ggml("backend_cpu_buffer_type"))
+        ggml("backend_tensor_set", source, ggml.process.holding(x), 0, x.nbytes)
 
-        params = _PoolParams()
-        ggml.ggml_threadpool_params_init(params, threads)
-        params.paused = True  # a pass wakes the pool
-        self._pool = self._own(ggml.ggml_threadpool_new(params), ggml.ggml_threadpool_free)
-        self._backend = self._own(ggml.ggml_backend_cpu_init(), ggml.ggml_backend_free)
-        ggml.ggml_backend_cpu_set_n_threads(self._backend, threads)
-        ggml.ggml_backend_cpu_set_threadpool(self._backend, self._pool)
-
-    def is_supported(self) -> bool:
-        """Ask before `load`, which crashes on a type or a shape that the buffer can't rearrange."""
-        return bool(self._ggml.ggml_backend_supports_op(self._backend, self._product))
-
-    def load(self, blocks: NDArray[np.uint8]) -> None:
+    def load(self, blocks: Block) -> None:
         for matrix in self._weights:
-            self._ggml.ggml_backend_tensor_set(matrix, blocks.ctypes.data, 0, blocks.nbytes)
-
-    def run(self) -> None:
-        status = self._ggml.ggml_backend_graph_compute(self._backend, self._graph)
-        self._ggml.ggml_threadpool_pause(self._pool)  # stops ggml's own workers polling; OpenMP's take no notice
-        if status:
-            raise RuntimeError(f"ggml failed to compute the graph, with status {status}")
-
-    def output(self) -> NDArray[np.float32]:
-        y = np.empty(self._shape, np.float32)
-        self._ggml.ggml_backend_tensor_get(self._product, y.ctypes.data, 0, y.nbytes)
-        return y
-
-    def _context(self, tensors: int, extra_bytes: int = 0) -> int:
-        params = ContextParams(tensors * self._ggml.ggml_tensor_overhead() + extra_bytes, None, True)
-        return self._own(self._ggml.ggml_init(params), self._ggml.ggml_free)
+            self.ggml.process.call(self.ggml.address("backend_tensor_set"), matrix, blocks, 0, blocks.size)
 
     def _allocate(self, context: int, buffer_type: int) -> None:
-        buffer = self._ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
-        self._own(buffer, self._ggml.ggml_backend_buffer_free)
-
-    def _own(self, handle: int | None, free: Any) -> int:
-        if handle is None:
-            raise MemoryError("ggml ran out of memory")
-        self._owned.callback(free, handle)
-        return handle
+        buffer = self.ggml("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+        self.own(buffer, self.ggml.address("backend_buffer_free"))

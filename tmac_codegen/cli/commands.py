@@ -9,13 +9,14 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from ..knobs import AnyProblem, AttentionProblem, Problem, pins_of, pins_text
+from ..knobs import AttentionProblem, Problem, pins_of, pins_text
 from ..planning.registry import Wanted
 from ..runtime import cpu, manifest
 from ..runtime.errors import TmacError
-from ..runtime.pool import default_threads
 from ..targets import TARGETS, find_target
 from . import printing
+from .comparing import compare as compare
+from .surveying import survey as survey
 
 _SECONDS_BETWEEN_LINES = 5  # of progress, where there is no terminal to draw a bar on
 
@@ -183,66 +184,28 @@ def report(options: Namespace) -> None:
 
 def bench(options: Namespace) -> None:
     from ..bench import benchmark
+    from ..devices.addresses import open_device
     from ..planning.selection import select
 
-    selection = select(options.workloads, [find_target(options.target)])
-    calls = list(itertools.product(options.batch, options.threads or [default_threads()]))
-    problems: list[tuple[AnyProblem, str | None]] = [
-        (Problem(workload, *call), selection.gguf_types.get(workload))
-        for workload in selection.layers
-        for call in calls
-    ]
-    problems += [
-        (AttentionProblem(heads, *call, options.context), None) for heads in selection.named_attention for call in calls
-    ]
     knobs = dict(options.set)
     settings = [pins_of(dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values())]
     variants = [Wanted(schedule, pins, options.memory) for schedule in options.schedule or [None] for pins in settings]
-    field = benchmark.Field(options.target, variants, options.bundle, options.against)
-    results = benchmark.bench(problems, field, options.rounds)
-    if not options.json:
-        print(f"CPU: {cpu.name()}")
+    field = benchmark.Field(options.target, variants, options.bundle, options.against, options.llama_cpp)
+    with open_device(options.device) as device:
+        ready = benchmark.Bench(field, device)
+        selection = select(options.workloads, [ready.target])
+        threads = options.threads or [device.default_threads]
+        results = ready.results(
+            benchmark.problems_of(selection, options.batch, threads, options.context), options.rounds
+        )
+        if options.json:
+            peers = {"peers": ready.versions, "baseline": ready.baseline and dataclasses.asdict(ready.baseline)}
+            rows = [result.to_json() for result in results]
+            print(json.dumps({"cpu": device.processor.name, **peers, "results": rows}, indent=1))
+            return
+        print(f"CPU: {device.processor.name}")
+        if ready.baseline:
+            print(ready.baseline)
         printing.uncovered(selection)
         for result in results:
             printing.compared(result)
-        return
-    rows = []
-    for result in results:
-        problem = {
-            "workload": str(result.problem.workload),
-            "name": result.problem.workload.format.label,
-            "batch": result.problem.batch,
-            "threads": result.problem.threads,
-        }
-        if isinstance(result.problem, AttentionProblem):
-            problem["context"] = result.problem.context
-        rows.append(problem | {key: value for key, value in dataclasses.asdict(result).items() if key != "problem"})
-    print(json.dumps({"cpu": cpu.name(), "peers": benchmark.versions(options.against), "results": rows}, indent=1))
-
-
-def compare(options: Namespace) -> None:
-    from ..llama_cpp import comparing
-
-    trial = comparing.Trial(
-        options.threads,
-        options.prompt,
-        options.tokens,
-        options.rounds,
-        options.text,
-        options.memory,
-        options.context,
-        options.cache,
-    )
-    with printing.bar() as bar:
-        task = bar.add_task("Starting", total=None, note="")
-        result = comparing.compare(
-            options.model,
-            trial,
-            options.llama_cpp,
-            options.ik_llama_cpp,
-            lambda step, done, total: bar.update(task, description=step, completed=done, total=total),
-        )
-    if options.json:
-        print(json.dumps({"cpu": cpu.name(), **dataclasses.asdict(result)}, indent=1))
-    else:
-        printing.whole_model(result)

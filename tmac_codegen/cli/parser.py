@@ -4,6 +4,7 @@ import argparse
 import re
 
 _RUN = "run llama.cpp, or any program that uses ggml, on our kernels"
+_SURVEYED = "TQ2_0", "Q2_K", "Q3_K", "Q4_0", "Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ2_XXS"
 
 
 def _count(text: str) -> int:
@@ -33,6 +34,23 @@ def _setting(text: str) -> tuple[str, list[int]]:
 def _add_memory(command: argparse.ArgumentParser) -> None:
     summary = "let grid types take faster layouts, of up to this multiple of their size (default: 1.1; IQ1: 1.25)"
     command.add_argument("--memory", type=float, metavar="TIMES", help=summary)
+
+
+def _add_whole_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a GGUF file, or a Hugging Face id such as owner/repo:Q4_K_M")
+    command.add_argument("--threads", type=_count, metavar="N", help="default: the fast cores")
+    command.add_argument("--prompt", type=_count, default=128, metavar="N", help="tokens in the prompt (default: 128)")
+    command.add_argument("--tokens", type=_count, default=32, metavar="N", help="tokens to decode (default: 32)")
+    command.add_argument(
+        "--context",
+        type=_lengths,
+        default=[4096],
+        metavar="N,...",
+        help="the long contexts to time too, or 0 for none (default: 4096)",
+    )
+    command.add_argument("--cache", default="f16", metavar="TYPE[/TYPE]", help="of keys, and values (default: f16)")
+    command.add_argument("--rounds", type=_count, default=3, help="runs of each contender (default: 3)")
+    command.add_argument("--text", metavar="FILE", help="512 tokens or more for the logits (default: Python's manual)")
 
 
 def run_parser() -> argparse.ArgumentParser:
@@ -68,6 +86,7 @@ def parser() -> argparse.ArgumentParser:
     commands.add_parser("run", help=_RUN, description=_RUN, parents=[run_parser()], add_help=False)
     compare = command("compare", "time a model in llama.cpp, stock and on our kernels", workloads=False)
     convert = command("convert", "write a quantised checkpoint as a GGUF model, exactly", workloads=False)
+    survey = command("survey", "tune, check and compare on a device, and write a page of the results", workloads=False)
     command("targets", "list the targets, and which this machine runs", workloads=False)
     tune = command("tune", "search for the fastest kernels on a device")
     export = command("export", "write a bundle: libraries, a C header and a Python runtime")
@@ -79,16 +98,25 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--target", default="host", metavar="T,...", help="from `tmac targets` (default: host)")
     for each in (tune, bench, show):
         each.add_argument("--target", default="host", metavar="T", help="one of `tmac targets` (default: host)")
-    for each in (tune, export, show):
+    for each in (tune, export, show, compare):
         each.add_argument("--schedule", metavar="FILE|NAME", help="a schedule, in place of each format's default")
     for each in (tune, export, show, bench):
         each.add_argument("--set", type=_setting, action="append", default=[], metavar="KNOB=V,...", help="pin a knob")
-    for each in (tune, export, show, bench, compare):
+    for each in (tune, export, show, bench, compare, survey):
         _add_memory(each)
     for each in (tune, bench):
         each.add_argument("--threads", type=_counts, metavar="N,...", help="default: this process's fast cores")
         each.add_argument("--context", type=_count, default=4096, metavar="N", help="attention's keys (default: 4096)")
-    for each in (tune, check):
+    for each in (bench, compare, survey):
+        each.add_argument(
+            "--llama-cpp",
+            metavar="DIR",
+            help="its prefix or build, or device:DIR for one on the device (default: the one on the PATH)",
+        )
+    for each in (compare, survey):
+        each.add_argument("--device", default="local", metavar="D", help="local, adb[:SERIAL] or ssh://HOST")
+        _add_whole_model(each)
+    for each in (tune, check, bench):
         each.add_argument(
             "--device",
             default="local",
@@ -132,21 +160,17 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a safetensors model's folder or Hugging Face id")
     convert.add_argument("-o", "--output", metavar="MODEL.gguf", required=True, help="the file to write")
     convert.add_argument("--round-scales", action="store_true", help="accept scales that float16 can't hold")
-    compare.add_argument("model", metavar="MODEL.gguf")
-    compare.add_argument("--llama-cpp", metavar="DIR", help="its prefix or build (default: the one on the PATH)")
     compare.add_argument("--ik-llama-cpp", metavar="DIR", help="a build of ik_llama.cpp, for a third column")
-    compare.add_argument("--threads", type=_count, metavar="N", help="default: this process's fast cores")
-    compare.add_argument("--prompt", type=_count, default=128, metavar="N", help="tokens in the prompt (default: 128)")
-    compare.add_argument("--tokens", type=_count, default=32, metavar="N", help="tokens to decode (default: 32)")
-    compare.add_argument(
-        "--context",
-        type=_lengths,
-        default=[4096],
-        metavar="N,...",
-        help="the long contexts to time too, or 0 for none (default: 4096)",
-    )
-    compare.add_argument("--cache", default="f16", metavar="TYPE[/TYPE]", help="of keys, and values (default: f16)")
-    compare.add_argument("--rounds", type=_count, default=3, help="runs of each contender (default: 3)")
-    compare.add_argument("--text", metavar="FILE", help="512 tokens or more for the logits (default: Python's manual)")
+    compare.add_argument("--bundle", metavar="DIR", help="use the plug-in of this `export --ggml`")
     compare.add_argument("--json", action="store_true", help="print the same figures as JSON")
+    survey.add_argument("-o", "--output", metavar="DIR", required=True, help="for the bundle, the page and the results")
+    survey.add_argument("--minutes", type=float, default=10, help="the time budget for tuning (default: 10)")
+    survey.add_argument(
+        "--layers",
+        type=_names,
+        default=[f"{name}:4096x4096" for name in _SURVEYED],
+        metavar="WORKLOAD,...",
+        help=f"to time beside ggml's (default: {', '.join(_SURVEYED)} at 4096x4096)",
+    )
+    survey.set_defaults(schedule=None, ik_llama_cpp=None)
     return top

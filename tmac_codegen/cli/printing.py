@@ -1,15 +1,15 @@
 """How results look."""
 
+import contextlib
+import dataclasses
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-
-from ..runtime import cpu
 
 if TYPE_CHECKING:
     from ..bench.benchmark import Comparison
@@ -36,6 +36,14 @@ def bar() -> Progress:
     return Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
     )
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[None]:
+    """A bar for a step of unknown length."""
+    with bar() as shown:
+        shown.add_task(description, total=None, note="")
+        yield
 
 
 def standing(best: "Record | None") -> str:
@@ -100,24 +108,12 @@ def compared(result: "Comparison") -> None:
 
 
 def whole_model(result: "comparing.Comparison") -> None:
-    print(f"{result.model} on {cpu.name()}, {result.threads} thread{'s' * (result.threads != 1)}, {result.cache} cache")
-    columns, peers = list(result.columns.values()), [name for name in result.columns if name != "tmac"]
-    rows = [["", *result.columns, *(f"tmac / {name}" for name in peers)]]
+    from ..report.tables import model_rows
 
-    def add(title: str, figures: Iterable[float], digits: int = 1) -> None:
-        own = dict(zip(result.columns, figures, strict=True))
-        ratios = (f"{own['tmac'] / own[peer]:.2f}x" for peer in peers)
-        rows.append([title, *(f"{figure:.{digits}f}" for figure in own.values()), *ratios])
-
-    add("Decoding, tokens a second", (each.decoding_tokens_per_second for each in columns))
-    add("Prompt, tokens a second", (each.prompt_tokens_per_second for each in columns))
-    for context in columns[0].contexts:
-        add(f"Decoding after {context} tokens", (each.contexts[context].decoding_tokens_per_second for each in columns))
-        add(f"Prompt of {context} tokens", (each.contexts[context].prompt_tokens_per_second for each in columns))
-    add("Load time, seconds", (each.load_seconds for each in columns), 2)
-    add("Peak memory, GB", (each.peak_bytes / 1e9 for each in columns), 2)
-    divergences = ["" if column.kl_divergence is None else f"{column.kl_divergence:.6f}" for column in columns]
-    rows.append(["KL divergence from stock", *divergences, *[""] * len(peers)])
-    table(rows)
+    print(f"{result.model} on {result.cpu}, {result.threads} thread{'s' * (result.threads != 1)}, {result.cache} cache")
+    table(model_rows(dataclasses.asdict(result)["columns"]))
+    print(result.baseline)
+    if result.energy_source:
+        print(f"The joules are {result.energy_source}.")
     for note in result.notes:
         print(note)

@@ -4,7 +4,6 @@ import functools
 import re
 import shutil
 import struct
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,14 +13,13 @@ from ..machines.target import architecture
 from ..runtime.errors import TmacError
 from ..runtime.files import replacing
 from ..storage.home import digest, writable_cache
-from ..targets import ARCHITECTURES
 from . import programs
 from .pipes import Child
 from .rpc import Farm, Session
+from .shells import Shell, said
 
 ANSWER = struct.Struct("<2q")
 _FORMS = "local, adb, adb:SERIAL, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT/KEY or qemu[:CPU]"
-_SET_UP_SECONDS = 300
 
 
 class Link(Protocol):
@@ -55,7 +53,7 @@ class Pipe:
             raise ConnectionError(str(error)) from None
         except EOFError:
             self._errors.seek(0)
-            raise ConnectionError(_said(self._errors.read()) or "the connection closed") from None
+            raise ConnectionError(said(self._errors.read()) or "the connection closed") from None
 
     def close(self) -> None:
         self._child.close()
@@ -74,12 +72,8 @@ class Rpc(Session):
 
 def connector(address: str, arch: str | None = None) -> Callable[[], Link]:
     """Prepares the device, and returns a way to start a runner on it."""
-    if found := re.fullmatch(r"adb(?::(.+))?", address):
-        shell = ["adb", *(["-s", found[1]] if found[1] else []), "shell", "-T"]
-        return _through(address, shell, "/data/local/tmp/tmac")
-    if found := re.fullmatch(r"ssh://((?:[^@/]+@)?)(?:\[([^]]+)\]|([^@:/]+))(?::([0-9]+))?/?", address):
-        options = ["-T", "-o", "ServerAliveInterval=15", *(["-p", found[4]] if found[4] else [])]
-        return _through(address, ["ssh", *options, "--", found[1] + (found[2] or found[3])], ".cache/tmac")
+    if shell := Shell.parse(address):
+        return functools.partial(Pipe, [*shell.command, shell.runner], shell.arch, shell.set_up("getprop || true"))
     if farm := Farm.parse(address):
         return functools.partial(Rpc, farm)
     if found := re.fullmatch(r"qemu(?::(.+))?", address):
@@ -97,32 +91,3 @@ def _emulated(arch: str, model: str) -> Callable[[], Link]:
         file.write(program)
         Path(file.name).chmod(0o700)
     return lambda: Pipe([command, "-cpu", model, str(path)], arch)
-
-
-def _through(address: str, shell: Sequence[str], folder: str) -> Callable[[], Link]:
-    """Both adb and ssh hand their last argument to the device's shell, pass its input on, and return its status."""
-
-    def run(script: str, data: bytes = b"") -> str:
-        try:
-            done = subprocess.run([*shell, script], input=data, capture_output=True, timeout=_SET_UP_SECONDS)
-        except FileNotFoundError:
-            raise TmacError(f"{address} needs the `{shell[0]}` command, which is not on the PATH") from None
-        except subprocess.TimeoutExpired:
-            raise TmacError(f"{address} gave no answer in {_SET_UP_SECONDS} seconds") from None
-        if done.returncode:
-            hint = ": name one, as in adb:SERIAL" * (b"more than one device" in done.stderr)
-            raise TmacError(f"{address} can't be used ({_said(done.stderr) or f'status {done.returncode}'}){hint}")
-        return done.stdout.decode(errors="replace").strip()
-
-    system = run("uname -sm")
-    if (arch := system.removeprefix("Linux ")) not in ARCHITECTURES:
-        raise TmacError(f"{address} is {system!r}: a device must run Linux or Android on {' or '.join(ARCHITECTURES)}")
-    program = programs.runner(arch)
-    path = f"{folder}/runner-{digest(program)}"
-    run(f"mkdir -p {folder} && cat > {path}.$$ && chmod 700 {path}.$$ && mv {path}.$$ {path}", program)
-    properties = run("getprop || true")
-    return lambda: Pipe([*shell, path], arch, properties)
-
-
-def _said(errors: bytes) -> str:
-    return " ".join(errors.decode(errors="replace").split())[-400:]

@@ -25,6 +25,19 @@ def runner_sources(arch: str) -> dict[str, bytes]:
     return _read(_HERE / "runner.c", _HERE / "ring.c", *pool, architecture(arch).folder / "machine.h")
 
 
+def guest_runner(arch: str, system: str) -> bytes:
+    """The runner as a library, for a program of the device's own to preload."""
+    target, files = replace(plainest_target(arch), system=system), runner_sources(arch)
+    needed = ["libdl.so"] if system == "android" else ["libc.so.6", "libdl.so.2", "libpthread.so.0"]
+    files["runner.c"] = b"#define GUEST\n" + files["runner.c"]
+
+    def build() -> bytes:
+        objects = [toolchain.compile_c(name, files, target, hosted=True) for name in files if name.endswith(".c")]
+        return toolchain.link_shared(objects, target, "librunner.so", needed)
+
+    return cached(build, "guest runner", target.triple, files["machine.h"])
+
+
 def relay(arch: str) -> bytes:
     target = replace(plainest_target(arch), system="linux")
     return shared_library(_read(_HERE / "relay.c"), target, "__tvm_ffi_exchange", hosted=True)

@@ -19,6 +19,7 @@ from .process import Files
 from .remote_library import RemoteLibrary
 from .rig import Rig
 from .runner import Runner
+from .shells import lost
 from .worker import Crashed
 
 _EMULATOR_PROPERTY = re.compile(r"\[ro\.(kernel|boot)\.qemu]: \[1]|\[ro\.hardware]: \[(ranchu|goldfish|cutf_cvm)]")
@@ -66,12 +67,22 @@ class RemoteDevice(Device):
             yield self._runner
         except ConnectionError as error:
             self.close()
-            raise TmacError(
-                f"the connection to {self.name} was lost ({error}): run the same command to go on"
-            ) from None
+            raise lost(self.name, error) from None
         except (Crashed, TimeoutError, Wrong):
             self.close()
             raise
+
+    @contextlib.contextmanager
+    def confined(self, threads: int, connect: Callable[[], Link] | None = None) -> Iterator[Runner]:
+        """A fresh runner. It keeps to so many of the fastest cores, and so does every thread that it starts."""
+        self.close()
+        try:
+            with contextlib.closing((connect or self._connect)()) as link:
+                self._require_the_same_cpu(runner := Runner(link))
+                runner.start_confined_pool(self._cores[:threads])
+                yield runner
+        except ConnectionError as error:
+            raise lost(self.name, error) from None
 
     def _require_the_same_cpu(self, runner: Runner) -> None:
         """A farm may lend another of its devices."""

@@ -14,7 +14,7 @@ from .process import Call, Files, Process
 from .programs import PEAK
 from .remote_library import Loaded
 from .ring import Pass
-from .rounds import turns
+from .rounds import in_order_of_runs, turns
 
 # A phone slows as it warms. Ratios cancel that, but the best knobs for a hot phone aren't those for a cool one.
 _TOO_HOT, _COOLING_SECONDS = 1.25, (2, 8, 20)
@@ -54,7 +54,7 @@ class Rig:
             self._cool()
         order = np.array(turns(len(self._passes), rounds))
         seconds = self._pinned([self._passes[index][1].call for index in order.flat])[:, 1].reshape(order.shape) / 1e9
-        return np.take_along_axis(seconds, order.argsort(1), 1).T / self._operands.ring.copies
+        return in_order_of_runs(seconds, order) / self._operands.ring.copies
 
     def read_limit(self) -> float:
         assert self._operands

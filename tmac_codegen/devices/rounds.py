@@ -31,3 +31,8 @@ def time_in_turn(
 def steady(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
     """Each run's time: the first run's median, times the median of its ratio to the first within a round."""
     return np.asarray(np.median(seconds / seconds[0], axis=1) * np.median(seconds[0]))
+
+
+def in_order_of_runs(seconds: NDArray[np.float64], order: NDArray[np.int64]) -> NDArray[np.float64]:
+    """(runs, rounds), from seconds that are laid out as `turns` is."""
+    return np.take_along_axis(seconds, order.argsort(1), 1).T

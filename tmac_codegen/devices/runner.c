@@ -2,22 +2,28 @@
  *
  * A request is three 64-bit words (an operation, a number, the payload's size), then the payload.
  * An answer is two (0 or the signal that is ending the runner, the payload's size), then the payload.
- * It exits when its input ends.
+ * It exits when its input ends. Given a command instead, it runs that and measures it.
+ *
+ * With GUEST defined, it is a library that takes over the program which preloads it, and can call that one's libraries.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "tmac.h"
 
-enum { ALLOCATE, FREE, WRITE, READ, EXECUTABLE, CALL, READ_FILE, START_POOL, FUNCTIONS, PIN };
+enum { ALLOCATE, FREE, WRITE, READ, EXECUTABLE, CALL, READ_FILE, START_POOL, FUNCTIONS, PIN, CONFINE };
 enum { ARGUMENTS = 9, LONGEST_FILE = 1 << 20, NO_MEMORY = 255 };
 
 typedef int64_t word;
@@ -47,6 +53,10 @@ static word nanoseconds(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * (word)1000000000 + time.tv_nsec;
+}
+
+static void spin(word duration) {
+  for (const word end = nanoseconds() + duration; nanoseconds() < end;) continue;
 }
 
 /* Each call is a function's address and its arguments, and is overwritten by its result and its time. */
@@ -105,6 +115,22 @@ static void pin(const word *cores, word count) {
   answer(0, places, found * sizeof(word));
 }
 
+/* The answer is how many of the cores the system granted. */
+static void confine(const word *cores, word count) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (word i = 0; i < count; i++) CPU_SET(cores[i], &set);
+  give(sched_setaffinity(0, sizeof set, &set) || sched_getaffinity(0, sizeof set, &set) ? 0 : CPU_COUNT(&set));
+}
+
+#ifdef GUEST
+#define FIND_SYMBOL dlsym
+#define CLEAR_CACHE(start, end) /* Android's libc has no such call. Linux does it when a new page becomes executable. */
+#else
+#define FIND_SYMBOL 0
+#define CLEAR_CACHE __builtin___clear_cache
+#endif
+
 static void serve(word operation, word number, word *payload, word size) {
   char *address = (char *)number;
   switch (operation) {
@@ -117,17 +143,21 @@ static void serve(word operation, word number, word *payload, word size) {
     case WRITE: return give((word)memcpy(address, payload, size));
     case READ: return answer(0, address, payload[0]);
     case EXECUTABLE:
-      __builtin___clear_cache(address, address + payload[0]);
+      CLEAR_CACHE(address, address + payload[0]);
       return give(mprotect(address, payload[0], PROT_READ | PROT_EXEC));
     case CALL: return call(payload, size / sizeof(word) / (1 + ARGUMENTS), number);
     case READ_FILE: return read_file((char *)payload);
     case START_POOL: return start_pool(number);
     case PIN: return pin(payload, size / sizeof(word));
-    case FUNCTIONS: return answer(0, (word[]){(word)run_calls, (word)read_ring, (word)memcpy}, 3 * sizeof(word));
+    case CONFINE: return confine(payload, size / sizeof(word));
+    case FUNCTIONS: {
+      const word functions[] = {(word)run_calls, (word)read_ring, (word)memcpy, (word)spin, (word)FIND_SYMBOL};
+      return answer(0, functions, sizeof functions);
+    }
   }
 }
 
-int main(void) {
+static void serve_all(void) {
   const int fatal[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE, SIGABRT, SIGALRM};
   for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++) signal(fatal[i], die);
   for (word head[3];;) {
@@ -139,3 +169,32 @@ int main(void) {
     free(payload);
   }
 }
+
+#ifdef GUEST
+__attribute__((constructor)) static void take_over(void) {
+  dlopen("libggml.so", RTLD_NOW | RTLD_NOLOAD); /* Android starts a preloaded library before the program's own */
+  serve_all();
+}
+#else
+/* After the command's output comes a line with its status, its seconds and its peak of memory in bytes. */
+static int measure(char **command) {
+  const word start = nanoseconds();
+  const pid_t child = fork();
+  if (!child) {
+    execv(command[0], command);
+    perror(command[0]);
+    _exit(127);
+  }
+  int status;
+  struct rusage usage;
+  if (child < 0 || wait4(child, &status, 0, &usage) < 0) return perror(command[0]), 1;
+  status = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+  printf("\n%d %f %ld\n", status, (nanoseconds() - start) / 1e9, usage.ru_maxrss * 1024);
+  return 0;
+}
+
+int main(int count, char **arguments) {
+  if (count > 1) return measure(arguments + 1);
+  serve_all();
+}
+#endif

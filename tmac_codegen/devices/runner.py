@@ -14,7 +14,7 @@ from .links import ANSWER, Link
 from .process import Block, Call, Process, call_table, words
 from .worker import Crashed
 
-_ALLOCATE, _FREE, _WRITE, _READ, _EXECUTABLE, _CALL, _READ_FILE, _START_POOL, _FUNCTIONS, _PIN = range(10)
+_ALLOCATE, _FREE, _WRITE, _READ, _EXECUTABLE, _CALL, _READ_FILE, _START_POOL, _FUNCTIONS, _PIN, _CONFINE = range(11)
 _NO_MEMORY, _PATIENCE = 255, 120
 # Linux's numbers, which are not those of every system that this runs on.
 _ALARM, _SIGNALS = 14, {4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}
@@ -47,7 +47,8 @@ class Runner(Process):
         self.timeout = 600.0  # seconds for each list of calls
         self._kept: dict[bytes, tuple[Block, dict[str, int]]] = {}
         self.unused: list[tuple[int, int]] = []
-        self.run_calls, self.read_ring, self.memcpy = struct.unpack("<3q", self.ask(_FUNCTIONS))
+        functions = struct.unpack("<5q", self.ask(_FUNCTIONS))
+        self.run_calls, self.read_ring, self.memcpy, self.spin, self._dlsym = functions
 
     def ask(self, operation: int, number: int = 0, payload: bytes = b"", timeout: float = 0) -> bytes:
         while operation == _ALLOCATE and self.unused:
@@ -78,6 +79,10 @@ class Runner(Process):
             self._kept[binary] = self.load(binary)
         return self._kept[binary][1][name]
 
+    def symbol(self, name: str) -> int:
+        """The address of a function of the program that the runner is a guest in, or 0."""
+        return self.call(self._dlsym, 0, self.holding(f"{name}\0".encode()))
+
     def text(self, address: int) -> str:
         return self.ask(_READ, address, words(128)).partition(b"\0")[0].decode()
 
@@ -88,6 +93,15 @@ class Runner(Process):
     def start_pool(self, cores: Sequence[int]) -> None:
         self.pool = self.number(_START_POOL, len(cores))
         self.pin(cores)
+
+    def start_confined_pool(self, cores: Sequence[int]) -> None:
+        """Its threads, and all later ones, share these cores."""
+        if self.number(_CONFINE, 0, words(*cores)) != len(cores):
+            raise TmacError(
+                f"the system won't give a program core {', '.join(map(str, cores))}: "
+                "keep the device cool and awake, or use fewer --threads"
+            )
+        self.pool = self.number(_START_POOL, len(cores))
 
     def pin(self, cores: Sequence[int]) -> list[int]:
         """A `pinning.Pin` for the runner's own thread and its pool's."""

@@ -73,16 +73,23 @@ def _default_files(
     return {manifest.NAME: text, shared: binary}
 
 
-def _build(workload: Workload | Attention, target: Target, wanted: Wanted) -> dict[str, bytes]:
-    from ..devices import checking
+def unverified_files(
+    workload: Workload | Attention, target: Target, wanted: Wanted, cpu: str | None = None
+) -> dict[str, bytes]:
+    """With the best known knobs for this CPU, or for the one of that name."""
     from ..library import linking
     from ..planning import choosing
     from ..planning.attention import attention_entries
 
-    (known,) = choosing.winners([target])
+    (known,) = choosing.winners([target], here=cpu)
     if isinstance(workload, Attention):
-        files = linking.link(attention_entries([workload], target, known, wanted.pins), "tmac", static=False)
-    else:
-        files = linking.link(choosing.entries([workload], target, known, wanted), "tmac", static=False)
+        return linking.link(attention_entries([workload], target, known, wanted.pins), "tmac", static=False)
+    return linking.link(choosing.entries([workload], target, known, wanted), "tmac", static=False)
+
+
+def _build(workload: Workload | Attention, target: Target, wanted: Wanted) -> dict[str, bytes]:
+    from ..devices import checking
+
+    files = unverified_files(workload, target, wanted)
     checking.verify(files, apart=wanted.is_experiment)
     return files

@@ -2,32 +2,14 @@
 
 import functools
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePath
+from typing import Any
 
 from ..runtime.errors import TmacError
-from ..runtime.files import PathLike
-from .saved_logits import SavedLogits
-
-INSTALLING = (
-    "Install it with `conda install -c conda-forge llama.cpp`, "
-    "or build https://github.com/ggml-org/llama.cpp and name its folder with --llama-cpp"
-)
-
-# A child's peak of memory starts from its parent's, so the parent is a small process.
-_MEASURING = """
-import os, sys, time
-start = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(f"\\n{os.waitstatus_to_exitcode(status)} {time.perf_counter() - start} {usage.ru_maxrss * 1024}")
-"""
+from .places import BENCH, PERPLEXITY, Place
 
 
 @dataclass(frozen=True)
@@ -37,94 +19,81 @@ class Run:
     seconds: float
     peak_bytes: int
 
+    @property
+    def tests(self) -> list[dict[str, Any]]:
+        """As llama-bench lists them."""
+        start = re.search(r"^\[", self.output, re.MULTILINE)  # a fork may log before it
+        return json.JSONDecoder().raw_decode(self.output, start.start())[0] if start else []
+
+    @property
+    def speeds(self) -> dict[str, float]:
+        """Tokens a second, under "prompt" and "decoding"."""
+        return {"decoding" if test["n_gen"] else "prompt": test["avg_ts"] for test in self.tests}
+
+    @property
+    def features(self) -> list[str] | None:
+        """Of ggml's CPU backend, as llama-perplexity lists them."""
+        found = re.search(r"system_info:.*\bCPU : (.*?)(\| \w+ : |$)", self.errors + self.output, re.MULTILINE)
+        return re.findall(r"(\w+) = 1\b", found[1]) if found else None
+
 
 @dataclass(frozen=True)
 class Programs:
-    """One way to run a model: a folder of programs, their environment, and options for each."""
+    """One way to run a model: a folder of programs, variables for their environment, and options for each."""
 
-    folder: Path
-    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    place: Place
+    folder: PurePath
+    variables: Mapping[str, str] = field(default_factory=dict)
     bench_options: Sequence[str] = ()
     cache_options: Sequence[str] = ()
 
-    def bench(self, model: Path, threads: int, prompt: int, tokens: int) -> tuple[Run, dict[str, float]]:
-        """With an empty context. Also the tokens a second, under "prompt" and "decoding"."""
-        return self._bench(model, f"-t {threads} -p {prompt} -n {tokens}")
+    def bench(self, model: PurePath, threads: int, prompt: int, tokens: int, repeats: int = 1) -> Run:
+        """With an empty context."""
+        return self._bench(model, f"-t {threads} -p {prompt} -n {tokens}", repeats)
 
-    def bench_context(self, model: Path, threads: int, context: int, tokens: int) -> dict[str, float]:
-        """A prompt that fills the context, and decoding after it. A pass that long needs no warming up.
+    def bench_context(self, model: PurePath, threads: int, context: int, tokens: int) -> dict[str, float]:
+        """The speeds of a prompt that fills the context, and of decoding after it. A pass that long needs no warm-up.
 
         ik_llama.cpp keeps its warm-up, of one token: without that, it would decode with every expert.
         """
-        usage = _usage(self.folder / "llama-bench")
+        usage = _usage(self.place, self.folder / BENCH)
         start = f"-t {threads} {'--no-warmup' if '--no-warmup' in usage else ''}"
         deep = f"-n {tokens} -d {context}" if "--n-depth" in usage else f"-n 0 -gp {context},{tokens}"  # a fork's way
-        return self._bench(model, f"{start} -p {context} -n 0")[1] | self._bench(model, f"{start} -p 0 {deep}")[1]
+        filling, decoding = self._bench(model, f"{start} -p {context} -n 0"), self._bench(model, f"{start} -p 0 {deep}")
+        return filling.speeds | decoding.speeds
 
-    def _bench(self, model: Path, options: str) -> tuple[Run, dict[str, float]]:
+    def _bench(self, model: PurePath, options: str, repeats: int = 1) -> Run:
         # llama-bench takes a comma in the path to part two models.
         name = model.name if "," in str(model.parent) else str(model)
-        words = ["-m", name, *options.split(), "-r", "1", "-o", "json", "-fa", "1", *self.bench_options]
-        run = self._run("llama-bench", words, model.parent)
-        start = re.search(r"^\[", run.output, re.MULTILINE)  # a fork may log before it
-        tests = json.JSONDecoder().raw_decode(run.output, start.start())[0] if start else []
-        return run, {"decoding" if test["n_gen"] else "prompt": test["avg_ts"] for test in tests}
+        words = ["-m", name, *options.split(), "-r", str(repeats), "-o", "json", "-fa", "1", *self.bench_options]
+        return self._run(BENCH, words, model.parent)
 
-    def logits(self, model: Path, threads: int, text: bytes) -> SavedLogits:
-        """For the second half of each of two windows of the text."""
-        with tempfile.TemporaryDirectory() as scratch:
-            sample, saved = Path(scratch, "text"), Path(scratch, "logits")
-            sample.write_bytes(text)
-            saved.touch()
-            files = ["-m", str(model), "-f", str(sample), "--kl-divergence-base", str(saved)]
-            self._run("llama-perplexity", [*files, *f"-t {threads} -c 256 -b 256 --chunks 2".split()], model.parent)
-            return SavedLogits.read(saved)
+    def logits(self, model: PurePath, threads: int, text: bytes) -> tuple[Run, bytes]:
+        """What `SavedLogits` parses, for the second half of each of two windows of the text."""
+        with self.place.scratch(text) as scratch:
+            files = ["-m", str(model), "-f", str(scratch / "text"), "--kl-divergence-base", str(scratch / "logits")]
+            # With a linked-in CPU backend, only such an option has ggml read the variable. It matches no tensor.
+            files += ["--override-tensor", "^$=CPU"] * ("GGML_BACKEND_PATH" in self.variables)
+            run = self._run(PERPLEXITY, [*files, *f"-t {threads} -c 256 -b 256 --chunks 2".split()], model.parent)
+            return run, self.place.read(scratch / "logits")
 
-    def _run(self, name: str, options: list[str], folder: Path) -> Run:
+    def _run(self, name: str, options: list[str], folder: PurePath) -> Run:
         program = self.folder / name
-        if not program.is_file():
-            raise TmacError(f"{self.folder} has no {name}")
-        command = [
-            sys.executable,
-            "-I",
-            "-S",
-            "-c",
-            _MEASURING,
-            str(program),
-            *options,
-            *_cpu_only(program),
-            *self.cache_options,
-        ]
-        done = subprocess.run(
-            command, env=self.environment, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-        )
-        output, _, last = done.stdout.rstrip().rpartition("\n")
+        cpu_only = ["-ngl", "0", *["--device", "none"] * ("--list-devices" in _usage(self.place, program))]
+        done = self.place.measure(program, [*options, *cpu_only, *self.cache_options], self.variables, folder)
+        output, _, last = done.stdout.decode(errors="replace").rstrip().rpartition("\n")
+        errors = done.stderr.decode(errors="replace").replace("\r\n", "\n")
+        if last.startswith("-9 "):
+            raise TmacError(f"{program} was killed, as a system does when it runs out of memory")
         if done.returncode or not last.startswith("0 "):
-            raise TmacError(f"{program} failed: {_cause(done.stderr)}")
+            raise TmacError(f"{program} failed: {_cause(errors)}")
         _, seconds, peak = last.split()
-        return Run(output, done.stderr, float(seconds), int(peak))
-
-
-def find_programs(named: PathLike | None) -> Path:
-    """The folder of llama-bench: on the PATH, or in a prefix or a build."""
-    if named is None:
-        if not (found := shutil.which("llama-bench")):
-            raise TmacError(f"there is no llama.cpp (llama-bench) on the PATH. {INSTALLING}")
-        return Path(found).resolve().parent
-    path = Path(named).resolve()
-    for folder in [path.parent] if path.is_file() else [path, path / "bin", path / "build/bin"]:
-        if (folder / "llama-bench").is_file():
-            return folder
-    raise TmacError(f"there is no llama-bench in {path}, nor in its bin or build/bin. {INSTALLING}")
+        return Run(output, errors, float(seconds), int(peak))
 
 
 @functools.cache
-def _usage(program: Path) -> str:
-    return subprocess.run([program, "--help"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace").stdout
-
-
-def _cpu_only(program: Path) -> list[str]:
-    return ["-ngl", "0", *["--device", "none"] * ("--list-devices" in _usage(program))]
+def _usage(place: Place, program: PurePath) -> str:
+    return place.measure(program, ["--help"], {}, program.parent).stdout.decode(errors="replace")
 
 
 def _cause(errors: str) -> str:

@@ -1,7 +1,6 @@
 """Compares the files of logits that llama-perplexity saves. It can too, but may exit before it prints the result."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,16 @@ _HEAD = np.dtype([("magic", "S8"), ("window", "<i4"), ("vocabulary", "<i4"), ("w
 
 @dataclass(frozen=True)
 class SavedLogits:
-    tokens: NDArray[np.int32]
+    tokens: NDArray[np.int32]  # (windows, tokens in each)
     scales: NDArray[np.float32]  # of each position
-    levels: NDArray[np.uint16]  # a logit is its scale times this, plus a constant; those far below the top are 0
+    levels: NDArray[
+        np.uint16
+    ]  # a log-probability is the scale times this, plus the constant; those far below the top are 0
+    constants: NDArray[np.float32]
 
     @staticmethod
-    def read(path: Path) -> "SavedLogits":
-        data = np.fromfile(path, np.uint8)
+    def parse(content: bytes) -> "SavedLogits":
+        data = np.frombuffer(content, np.uint8)
         if len(data) <= _HEAD.itemsize:
             raise TmacError("llama-perplexity saved no logits: the text needs 512 tokens, and the model a vocabulary")
         magic, window, vocabulary, windows = data[: _HEAD.itemsize].view(_HEAD)[0].item()
@@ -27,7 +29,17 @@ class SavedLogits:
         tokens, rows = np.split(data[_HEAD.itemsize :], [4 * window * windows])
         if magic != b"_logits_" or not len(rows) or len(rows) % row.itemsize:
             raise TmacError("llama-perplexity saved its logits in a form that this release doesn't know")
-        return SavedLogits(tokens.view("<i4"), rows.view(row)["scale"], rows.view(row)["levels"][:, :vocabulary])
+        if len(saved := rows.view(row)) != windows * (window - 1 - window // 2):
+            raise TmacError("llama-perplexity saved only some of its logits")
+        in_windows = tokens.view("<i4").reshape(windows, window)
+        return SavedLogits(in_windows, saved["scale"], saved["levels"][:, :vocabulary], saved["constant"])
+
+    @property
+    def perplexity(self) -> float:
+        """Of the tokens that follow the positions. None counts as less likely than e**-16 times the likeliest."""
+        following = self.tokens[:, self.tokens.shape[1] // 2 + 1 :].ravel()
+        levels = self.levels[np.arange(len(following)), following]
+        return float(np.exp(-np.mean(levels * self.scales.astype(np.float64) + self.constants)))
 
     def divergence_of(self, other: "SavedLogits") -> float:
         """The mean of KL(self, other), over the tokens whose logits were not clipped here."""

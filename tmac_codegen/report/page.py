@@ -14,7 +14,7 @@ from ..runtime.files import PathLike, replacing
 from . import figures
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Tuning report</title><style>
+<style>
 :root { color-scheme: light dark }
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; padding: 0 1em; max-width: 62em }
 table { border-collapse: collapse; display: block; overflow-x: auto }
@@ -24,22 +24,27 @@ figcaption { font-weight: 600; font-size: 13px } svg { max-width: 100% }
 text { font-size: 11px; text-anchor: middle; fill: currentColor } .y { text-anchor: end } .grid { stroke: #8883 }
 circle { opacity: .7 } polyline { fill: none; stroke: currentColor; stroke-width: 1.5; pointer-events: none }
 summary { cursor: pointer; font-weight: 600; margin-top: 1em }
-</style><h1>Tuning report</h1>"""
+</style>"""
 _OPEN_SEARCHES = 3
 
 
 def write_report(logs: Sequence[PathLike], output: PathLike) -> int:
     """From the user's own logs where none is named. Returns the number of records."""
     paths = [Path(log) for log in logs] or records.user_logs()
-    if not (found := [_named(record) for path in paths for record in records.read_log(path)]):
+    if not (found := [record for path in paths for record in records.read_log(path)]):
         raise TmacError(f"there are no trials in {', '.join(map(str, paths)) or 'your logs'}: run `tmac tune` first")
     if Path(output).suffix.lower() not in (".html", ".htm"):  # so that a slip never replaces a log
         raise TmacError(f"{output} is no name for a page: end it in .html")
-    parts = (part for own in _grouped(found, lambda record: record.cpu) for part in _cpu(own))
-    page = "\n".join([_HEAD, *parts, ""]).encode(errors="replace")
+    by_cpu = _grouped(found, lambda record: record.cpu)
+    write("Tuning report", (part for own in by_cpu for part in of_cpu(own, own[0].cpu)), output)
+    return len(found)
+
+
+def write(title: str, parts: Iterable[str], output: PathLike) -> None:
+    heading = f"<title>{escape(title)}</title><h1>{escape(title)}</h1>"
+    page = "\n".join([_HEAD, heading, *parts, ""]).encode(errors="replace")
     with replacing(output) as file:
         file.write(page)
-    return len(found)
 
 
 def _named(record: Record) -> Record:
@@ -53,12 +58,13 @@ def _grouped(found: Iterable[Record], key: Callable[[Record], Hashable]) -> list
     return list(groups.values())
 
 
-def _cpu(logged: Sequence[Record]) -> Iterator[str]:
+def of_cpu(logged: Sequence[Record], heading: str) -> Iterator[str]:
+    logged = [_named(record) for record in logged]
     found = [record for record in logged if record.status != "layout"]
     searches = _grouped(found, lambda record: (record.target, record.problem, record.layout, record.pinned))
     results = [result for search in searches if (result := _result(search))]
-    yield f"<h2>{escape(logged[0].cpu)}</h2>"
-    yield _table(
+    yield f"<h2>{escape(heading)}</h2>"
+    yield table(
         ["Problem", "µs", "Gain", "Schedule and knobs"],
         (
             [
@@ -71,9 +77,9 @@ def _cpu(logged: Sequence[Record]) -> Iterator[str]:
         ),
     )
     if rejections := [[_title(r), r.detail] for r in results if r.status == "best" and r.detail]:
-        yield "<h3>Leaders that a final rejected</h3>" + _table(["Problem", "What happened"], rejections)
+        yield "<h3>Leaders that a final rejected</h3>" + table(["Problem", "What happened"], rejections)
     if layouts := {(r.problem.workload.format.label, r.target): r.detail for r in logged if r.status == "layout"}:
-        yield "<h3>Layouts</h3>" + _table(
+        yield "<h3>Layouts</h3>" + table(
             ["Format", "Target", "Choice"], ([*key, text] for key, text in layouts.items())
         )
     yield from (str(figures.roofline(own)) for own in _grouped(results, lambda record: record.problem.threads))
@@ -84,7 +90,7 @@ def _cpu(logged: Sequence[Record]) -> Iterator[str]:
         [*_cause(own[0]), str(len(own)), f"{own[0].problem}: {own[0].schedule} {own[0].knobs}"]
         for own in sorted(failures, key=len, reverse=True)
     ]
-    yield _table(["Status", "Cause", "Trials", "The first"], rows) if rows else "<p>No trial failed.</p>"
+    yield table(["Status", "Cause", "Trials", "The first"], rows) if rows else "<p>No trial failed.</p>"
 
     drawn = [(search, charts) for search in searches if (charts := "".join(map(str, figures.of_search(search))))]
     yield "<h3>Searches</h3>" * bool(drawn)
@@ -112,7 +118,7 @@ def _cause(record: Record) -> tuple[str, str]:
     return record.status, re.sub(r"^.*? can't build .*?: |(?<=NMSE) \S+", "", record.detail)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def row(cells: Sequence[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
