@@ -19,6 +19,7 @@ from ..runtime import manifest
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from . import running
+from .launching import OFF_METAL
 from .sending import needed_files
 
 BENCH, PERPLEXITY = "llama-bench", "llama-perplexity"
@@ -87,7 +88,7 @@ class Here(Place):
         return parts[0].absolute()
 
     def plugin(self, bundle: PathLike | None, memory: float | None) -> dict[str, str]:
-        return running.variables(bundle, memory)
+        return running.variables(bundle, memory) | OFF_METAL
 
     def measure(
         self, program: PurePath, words: Sequence[str], variables: Mapping[str, str], folder: PurePath
