@@ -1,7 +1,8 @@
 """The schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
 from tmac_codegen.knobs import Knobs, Problem
-from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON
+from tmac_codegen.layouts.ternary import ternary16
+from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON, NEON_TERNARY
 from tmac_codegen.machines.arm.sme import SME
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.targets import with_feature
@@ -10,6 +11,7 @@ from .dot import DotSchedule
 from .lookup import LookupSchedule
 from .matrix import MatrixSchedule
 from .outer import OuterSchedule
+from .ternary import TernarySchedule
 
 
 class NeonLookup(LookupSchedule):
@@ -24,8 +26,13 @@ class NeonLookup(LookupSchedule):
         return super().heuristic(problem).but(unroll=unroll)
 
 
+class NeonTernary(TernarySchedule, NeonLookup):
+    name, machine = "neon-ternary", NEON_TERNARY
+
+
 class NeonWideningDot(DotSchedule):
     name, machine, targets, estimated = "neon-widening-dot", NEON, ("neon",), True
+    other_planes = (ternary16,)
 
     def leaves_to_lookup(self, format: Format) -> bool:
         return True
@@ -33,12 +40,10 @@ class NeonWideningDot(DotSchedule):
 
 class NeonDot(DotSchedule):
     name, machine, targets, estimated = "neon-dot", DOTPROD, with_feature("asimddp"), True
-
-    def leaves_to_lookup(self, format: Format) -> bool:
-        return format.bits < 4 and not format.grid
+    other_planes = (ternary16,)
 
     def first_batch_on_planes(self, format: Format) -> int | None:
-        return 16 if format.bits > 1 else None
+        return 8 if format.grid else 16 if format.bits > 1 else None
 
 
 class _NarrowMatrixDot(NeonDot):
@@ -61,5 +66,5 @@ class SmeDot(OuterSchedule):
     narrow = NeonMatrixDot()
 
 
-sme_dot = SmeDot()
+neon_ternary, sme_dot = NeonTernary(), SmeDot()
 neon_lookup, neon_widening_dot, neon_dot, neon_matrix_dot = NeonLookup(), NeonWideningDot(), NeonDot(), NeonMatrixDot()

@@ -68,11 +68,10 @@ class DotSchedule(Schedule):
     }
     most_stack = 30 << 10  # tmac.h promises 32 KB, and the driver needs the rest
 
-    def first_batch(self, format: Format) -> int | None:
-        return self.first_batch_on_planes(format) if self.leaves_to_lookup(format) and self._planes(format) else 1
+    def first_batch(self, layout: Layout) -> int | None:
+        return self.first_batch_on_planes(layout.format) if layout in self._planes(layout.format) else 1
 
     def leaves_to_lookup(self, format: Format) -> bool:
-        """Whether lookup decodes one token faster, if it can. The weights are then stored as its planes."""
         return format.bits < 4
 
     def first_batch_on_planes(self, format: Format) -> int | None:
@@ -142,7 +141,7 @@ class DotSchedule(Schedule):
 
     def precompute(self, sch: Scheduler, layout: Layout) -> None:
         plan = self.plan(layout)
-        round_by_spans(sch, plan.rounding.run, self.machine.lanes("float32"), share=plan.rounding.share)
+        round_by_spans(sch, plan.rounding, self.machine.lanes("float32"))
         ordered = quads.activations(plan)
         if plan.decoder.reach > 4:
             unroll(sch, sch.tile(ordered, portable.order_inputs(plan.decoder, sch.dtype(ordered))).quad)

@@ -23,7 +23,7 @@ from tmac_codegen.compiler.steps import (
     unroll,
     vectorize,
 )
-from tmac_codegen.definitions import lookup
+from tmac_codegen.definitions import lookup, tables
 from tmac_codegen.definitions.definition import Definition
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.machines import portable
@@ -51,7 +51,7 @@ class LookupSchedule(Schedule):
         assert self.machine.lookup
         return self.machine.lookup
 
-    def first_batch(self, format: Format) -> int | None:
+    def first_batch(self, layout: Layout) -> int | None:
         return 0
 
     def table_size(self, format: Format) -> int:
@@ -74,7 +74,7 @@ class LookupSchedule(Schedule):
         return knobs.get("held", knobs["streams"])
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
-        sums = self.held(knobs) * knobs["tokens"] * self.lookup.layout(Format(2, 128)).rows
+        sums = self.held(knobs) * knobs["tokens"] * self.lookup.layout(Format.parse("TQ1_0")).rows
         fits = self.machine.can_hold(sums, self.lookup.sum_bits)
         return fits and knobs["streams"] % self.held(knobs) == 0 and super().allows(problem, knobs)
 
@@ -82,9 +82,11 @@ class LookupSchedule(Schedule):
         return Knobs(streams=1, tokens=min(problem.batch, 2), prefetch=1024, unroll=2, panel=32)
 
     def precompute(self, sch: Scheduler, layout: Layout) -> None:
-        round_by_spans(sch, layout.table_size, self.machine.lanes("float32"), "low")
+        build_tables = self.unit(layout).build_tables
+        assert build_tables
+        round_by_spans(sch, tables.rounding(layout), self.machine.lanes("float32"), "low")
         reduce_with(sch, "low", portable.negative_total)
-        loops = sch.tile("tables", self.unit(layout).build_tables)
+        loops = sch.tile("tables", build_tables)
         sch.use_instruction("tables")
         unroll(sch, loops.step, loops.table)
 
@@ -135,24 +137,30 @@ class LookupSchedule(Schedule):
         return Reads(step, instruction.extents["step"])
 
     def _by_groups(self, sch: Scheduler, layout: Layout, knobs: Knobs, span: Loop) -> Reads:
-        machine, weigh = self.machine, self.lookup.weigh_sums
+        machine, weigh, parts = self.machine, self.lookup.weigh_sums, tables.parts_of_group(layout)
         self.order_rows(sch, layout, "product")
+        if parts > 1:  # the same parts of neighbouring groups are weighed together
+            sch.rearrange("product", lambda group, row: {"part": group % parts, "group": group // parts, "row": row})
         scaled = weighing.by_groups(sch, "scaled", span, weigh)
         turn, stream = sch.split(scaled.stream, [None, self.held(knobs)])
-        sch.reorder(scaled.group, turn, stream, scaled.token, scaled.row)
+        part = [scaled.part] if parts > 1 else []
+        # Groups that share the bytes of their sub-scales can be unrolled together, which makes the shifts constant.
+        unrolled = 1 if weigh else largest_divisor(layout.groups, knobs["unroll"])
+        chunk, group = sch.split(scaled.group, [None, unrolled])
+        sch.reorder(chunk, group, turn, stream, scaled.token, *part, scaled.row)
         sch.place("product", scaled.token)
-        vectorize(sch, "product", machine.lanes("int16"), depth=2)
+        vectorize(sch, "product", machine.lanes("int16"), depth=2 + len(part))
 
-        instruction = self.lookup.instruction(layout, layout.steps // layout.groups, knobs["tokens"])
+        instruction = self.lookup.instruction(layout, layout.steps // layout.groups // parts, knobs["tokens"])
         sch.place("found", turn)
         found = sch.tile("found", instruction)
         sch.reorder(found.group, found.step, found.stream, found.token, found.row)
         together = sch.extent(found.group)
-        weighing.weigh(sch, "scaled", scaled, scaled.group, machine)
+        weighing.weigh(sch, "scaled", scaled, chunk, machine)
         sum_with_instruction(sch, "found", found.step, machine.lanes("int16"))
-        unroll(sch, turn, stream, found.step, found.stream, found.token)
+        unroll(sch, group, turn, stream, *part, found.step, found.stream, found.token)
         if knobs["unroll"] > 1:
             unroll(sch, found.group)
-        if knobs["unroll"] > together:
-            unroll(sch, scaled.group)
+        if weigh and knobs["unroll"] > together:
+            unroll(sch, chunk)
         return Reads(found.step, instruction.extents["step"])

@@ -45,9 +45,9 @@ class MatrixSchedule(DotSchedule):
         assert self.machine.matrix
         return self.machine.matrix
 
-    def first_batch(self, format: Format) -> int | None:
+    def first_batch(self, layout: Layout) -> int | None:
         """Once its tile is full, wherever the dot product would be used."""
-        first = self.narrow.first_batch(format)
+        first = self.narrow.first_batch(layout)
         return None if first is None else max(first, self.matrix.fewest_tokens)
 
     def layouts(self, format: Format) -> list[Layout]:

@@ -52,8 +52,8 @@ class OuterSchedule(DotSchedule):
         assert self.machine.outer
         return self.machine.outer
 
-    def first_batch(self, format: Format) -> int | None:
-        return self.narrow.first_batch(format) and max(self.knobs["tokens"])
+    def first_batch(self, layout: Layout) -> int | None:
+        return self.narrow.first_batch(layout) and max(self.knobs["tokens"])
 
     def layouts(self, format: Format) -> list[Layout]:
         return self.narrow.layouts(format)

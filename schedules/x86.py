@@ -6,8 +6,9 @@ from typing import ClassVar
 from tmac_codegen.decoders import layouts_for
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts.planes32 import planes32
+from tmac_codegen.layouts.ternary import ternary32
 from tmac_codegen.machines.x86.amx import AMX
-from tmac_codegen.machines.x86.avx2 import AVX2, AVX_VNNI
+from tmac_codegen.machines.x86.avx2 import AVX2, AVX2_TERNARY, AVX_VNNI
 from tmac_codegen.machines.x86.avx512 import AVX512, AVX512_VNNI
 from tmac_codegen.runtime.errors import TmacError
 from tmac_codegen.runtime.formats import Format
@@ -18,6 +19,7 @@ from tmac_codegen.targets import Target, with_feature
 from .dot import DotSchedule
 from .lookup import LookupSchedule
 from .matrix import MatrixSchedule
+from .ternary import TernarySchedule
 
 _PREFETCH = (0, 256, 512, 1024, 2048, 4096, 8192)
 _WIDE = {"streams": (1, 2, 3, 4, 6, 8), "prefetch": _PREFETCH}
@@ -56,8 +58,14 @@ class Avx2Lookup(LookupSchedule):
         return Knobs(streams=1, held=1, tokens=4, prefetch=2048, unroll=1, panel=4)
 
 
+class Avx2Ternary(TernarySchedule, Avx2Lookup):
+    """Not for VBMI, which looks a grid's entries up in registers."""
+
+    name, machine, targets = "avx2-ternary", AVX2_TERNARY, ("avx2", "avx-vnni", "avx512-vnni")
+
+
 class Avx2Dot(DotSchedule):
-    name, machine, targets = "avx2-dot", AVX2, ("avx2",)
+    name, machine, targets, other_planes = "avx2-dot", AVX2, ("avx2",), (ternary32,)
     knobs: ClassVar = {
         **DotSchedule.knobs,
         **_WIDE,
@@ -92,8 +100,8 @@ class Avx2FusedDot(Avx2Dot):
     name, accumulations = "avx2-fused-dot", ("fused",)
     knobs: ClassVar = {**Avx2Dot.knobs, "tokens": Avx2Dot.knobs["tokens"][1:]}
 
-    def first_batch(self, format: Format) -> int | None:
-        first = super().first_batch(format)
+    def first_batch(self, layout: Layout) -> int | None:
+        first = super().first_batch(layout)
         return None if first is None else max(first, 4)
 
     def first_batch_on_planes(self, format: Format) -> int | None:
@@ -121,9 +129,13 @@ class Avx2FusedDot(Avx2Dot):
 
 class AvxVnniDot(DotSchedule):
     name, machine, targets, knobs = "avx-vnni-dot", AVX_VNNI, ("avx-vnni",), _VNNI_KNOBS
+    other_planes = (ternary32,)
 
     def leaves_to_lookup(self, format: Format) -> bool:
         return format.bits <= 2 or _like_q3_k(format)
+
+    def first_batch_on_planes(self, format: Format) -> int | None:
+        return 16 if format.grid else None
 
     def heuristic(self, problem: Problem) -> Knobs:
         if problem.workload.format.grid:
@@ -150,15 +162,17 @@ class Avx512Lookup(LookupSchedule):
 
 class Avx512Dot(DotSchedule):
     name, machine, targets, knobs = "avx512-dot", AVX512, with_feature("avx512_vnni"), _VNNI_KNOBS
-    other_planes = (planes32,)
+    other_planes = planes32, ternary32
 
     def leaves_to_lookup(self, format: Format) -> bool:
         """Without VBMI, lookup has only AVX2's narrower vectors."""
+        if format.grid and not self.machine.dot.has_long_tables:
+            return format.bits < 4
         is_wide = self.machine.lookup and serves(self.machine.lookup.layout, format)
         return format.bits == 1 or bool(is_wide and (format.bits == 2 or format.super_group))
 
     def first_batch_on_planes(self, format: Format) -> int | None:
-        return 16 if _like_q3_k(format) else None
+        return 16 if _like_q3_k(format) or (format.grid and not self.machine.dot.has_long_tables) else None
 
     def on(self, target: Target) -> "Avx512Dot":
         """Without VBMI, a long table is looked up as with AVX2."""
@@ -188,10 +202,10 @@ class AmxDot(MatrixSchedule):
     untuned_prefetch = 512
     estimated = True
 
-    def first_batch(self, format: Format) -> int | None:
+    def first_batch(self, layout: Layout) -> int | None:
         """Tiles are so much faster that they repay putting any planes back together."""
         return self.matrix.fewest_tokens
 
 
 avx2_lookup, avx2_dot, avx2_fused_dot, avx_vnni_dot = Avx2Lookup(), Avx2Dot(), Avx2FusedDot(), AvxVnniDot()
-avx512_lookup, avx512_dot, amx_dot = Avx512Lookup(), Avx512Dot(), AmxDot()
+avx2_ternary, avx512_lookup, avx512_dot, amx_dot = Avx2Ternary(), Avx512Lookup(), Avx512Dot(), AmxDot()

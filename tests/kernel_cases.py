@@ -38,12 +38,18 @@ FORMATS = [
     *("w3g128", "w3g128z", "w3g256r", "w3g64o"),
     *("w4g128z", "w4g64r", "w4g16", "w4g256zo", "w6g64z", "w7g32", "w8g128z"),
     *("w2g64ro-f32", "w4g128-f32", "w3g32ro-bf16"),
+    *("w4g32c-e8m0", "w4g16c-e4m3"),  # FP4's scales, with any codebook
     *("w2grow", "w4growzo", "w3g100z", "w4g7", "w2g1000o"),
     *("w4g32o-k256u8", "w4g32-k128s8", "w1g16o-k128u2-f32"),  # the widest and the narrowest sub-scales
 ]
 _ODD_RUNS = [run for run in itertools.product(range(4), repeat=4) if sum(run) % 2]
 WIDE_GRID = Format(3, 256, grid=Grid(_ODD_RUNS, (1, 5, 24, 127, -1, -5, -24, -127), 8, flag_run=1, name="wide"))
-EVERY_FORMAT = list(dict.fromkeys([*map(Format.parse, FORMATS), WIDE_GRID]))
+BINARY_CODED = [  # the widest range that planes take, with one level of scales and with two, and a narrow one
+    Format(3, 100, grid=Grid.binary_coded((23, 13, 7), 16)),
+    Format(4, 32, super_group=256, sub_bits=6, sub_signed=True, grid=Grid.binary_coded((22, 11, 7, 3), 16)),
+    Format(2, 128, grid=Grid.binary_coded((3, 1))),
+]
+EVERY_FORMAT = list(dict.fromkeys([*map(Format.parse, [*FORMATS, "w2g128-ternary"]), WIDE_GRID, *BINARY_CODED]))
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ def on_this_machine(case):
 
 def library_files(case, batch=None):
     """With the kernels for one token and for a batch. By default, its size varies from case to case."""
-    sizes = [size for size in BATCH_RANGES[1:] if size >= (case.schedule.first_batch(case.format) or 0)]
+    sizes = [size for size in BATCH_RANGES[1:] if size >= (case.schedule.first_batch(case.layout) or 0)]
     batches = 1, batch or Random(str(case)).choice([*sizes, sizes[-1]])
     problems = (Problem(Workload(case.format, 512, 1024), batch) for batch in batches)
     choices = [Choice(problem.batch, case.schedule, case.schedule.heuristic(problem), "") for problem in problems]
@@ -184,7 +190,7 @@ def random_weights(format, outputs, inputs, seed=0, **fixed):
     if format.real == "e8m0" and "scales" in fixed:  # it has no sign and no 0
         fixed["scales"] = reals.rounded(np.float32([fixed["scales"] or 1]), "e8m0")
     if format.codebook:
-        fields["codebook"] = np.rint(np.linspace(-1, 1, top + 1) ** 3 * 127)
+        fields["codebook"] = np.rint(np.linspace(-1, 1, top + 1) ** 3 * format.codebook_range[1])
     if format.super_group:
         fields["sub_scales"] = sub()
     if format.super_group and format.offsets:

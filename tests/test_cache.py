@@ -45,7 +45,7 @@ from tmac_schedules.x86 import avx2_lookup as built_in
 from numbers_of.mine import DISTANCE
 
 class Mine(type(built_in)):
-    def first_batch(self, format):
+    def first_batch(self, layout):
         return 1
 
     def heuristic(self, problem):

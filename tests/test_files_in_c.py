@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernel_cases import FORMATS, random_weights, serves
+from kernel_cases import BINARY_CODED, FORMATS, random_weights, serves
 from safetensors.numpy import load_file, save_file
 from tools import attempt, require, run
 
@@ -27,7 +27,7 @@ from tmac_codegen.targets import plainest_target
 
 TESTS = Path(__file__).parent
 EXAMPLES, VERSION_2 = TESTS.parent / "examples", TESTS / "stored/grids/version2.safetensors"
-ARGUMENT, SIZE, ALIGNMENT, LAYOUT, DAMAGED, VERSION, NO_LAYER = 1, 4, 5, 6, 10, 11, 12
+ARGUMENT, SIZE, ALIGNMENT, LAYOUT, VALUE, DAMAGED, VERSION, NO_LAYER = 1, 4, 5, 6, 7, 10, 11, 12
 NAMES = ["up", "up/bias", 'a "name" \\ */ ../é\n\t\x7f中🙂', "x" * 300]
 
 
@@ -37,10 +37,11 @@ class RefusedError(Exception):
 
 @functools.cache
 def layouts():
-    """Every layout that a schedule gives each format, with the examples of symbols in base 3 and of tables of 6."""
-    examples = "base_three.py", "table_sizes.py:avx512_6"
-    schedules = [*registry.installed(), *(registry.find_schedule(EXAMPLES / "schedules" / name) for name in examples)]
-    formats = dict.fromkeys([*map(tmac.Format.parse, FORMATS), store.Stored(VERSION_2)["own"].layout.format])
+    """Every layout that a schedule gives each format, with one that has `symbols` and one for tables of 6."""
+    brought = TESTS / "base_three.py", EXAMPLES / "schedules/table_sizes.py:avx512_6"
+    schedules = [*registry.installed(), *map(registry.find_schedule, brought)]
+    own = store.Stored(VERSION_2)["own"].layout.format, *BINARY_CODED
+    formats = dict.fromkeys([*map(tmac.Format.parse, FORMATS), *own])
     found = {
         format: list(dict.fromkeys(layout for s in schedules if serves(s, format) for layout in s.layouts(format)))
         for format in formats
@@ -54,8 +55,8 @@ def entries(rank):
 
 
 class Bundle:
-    def __init__(self, rank):
-        files = link(entries(rank), "tmac")
+    def __init__(self, entries):
+        files = link(entries, "tmac")
         self.library = Library.in_memory(files)
         self.c = abi.load_library(files[manifest.shared_name(self.library.manifest)])
         self.c.tmac_load_size.restype = self.c.tmac_stored_name.restype = c_size_t
@@ -114,7 +115,9 @@ class Bundle:
         return {name: self.rows(self.load(stored)).tobytes() for name, stored in self.listed(file).items()}
 
 
-bundle = functools.cache(Bundle)
+@functools.cache
+def bundle(rank):
+    return Bundle(entries(rank))
 
 
 def refusal(action, *arguments):
@@ -153,6 +156,7 @@ def test_every_layout_is_read_and_becomes_every_other():
                 pairs.add((own[source].name, own[target].name))
     bundle(0).call("pool_destroy", pool)
     assert pairs >= {("grids16", "wide-grids16"), ("wide-grids16", "grids16"), ("planes32", "codes16")}
+    assert pairs >= {("whole-grids16", "ternary32"), ("ternary16", "grids16"), ("planes32", "grids16")}
     assert any("three" in source for source, _ in pairs)
 
 
@@ -305,3 +309,20 @@ def test_a_device_is_checked_with_the_bundles_own_repacking(for_phones, monkeypa
     monkeypatch.setattr(store, "encode", with_other_weights)
     monkeypatch.setattr(checking, "_kernels", lambda library: [])
     assert [result.passed for result in checking.check(for_phones, "qemu:cortex-a53")] == [False, False]
+
+
+def test_a_file_of_version_four_loads_in_any_layout():
+    frozen = TESTS / "stored/planes"
+    for rank in range(3):
+        found = bundle(rank).everything((frozen / "version4.safetensors").read_bytes())
+        for name, values in load_file(frozen / "expected.safetensors").items():
+            np.testing.assert_array_equal(np.frombuffer(found[name], np.float32), values.ravel())
+
+
+def test_fp4_that_was_stored_with_any_codebook_loads_where_only_small_ones_have_kernels():
+    narrow = random_weights(tmac.Format.parse("MXFP4"), 3, 64)
+    wide = random_weights(narrow.format.with_any_codebook, 3, 64)
+    c = Bundle([each for each in entries(0) if each.layout.format != wide.format])
+    files = [store.encode({"a": bundle(0).library.packed(each, format=wide.format)}) for each in (narrow, wide)]
+    np.testing.assert_array_equal(np.frombuffer(c.everything(files[0])["a"], np.float32), narrow.dequantize().ravel())
+    assert refusal(c.everything, files[1]) == VALUE

@@ -26,7 +26,7 @@ from tmac_codegen.runtime.abi import ALIGNMENT, load_library
 from tmac_codegen.runtime.manifest import shared_name
 from tmac_codegen.targets import find_target
 
-BASE_THREE = registry.find_schedule(str(Path(__file__).parent.parent / "examples/schedules/base_three.py"))
+BASE_THREE = registry.find_schedule(str(Path(__file__).parent / "base_three.py"))
 FIVES = registry.find_schedule(str(Path(__file__).parent.parent / "examples/schedules/table_sizes.py:neon_5"))
 LAYOUTS = {
     (layout.name, name): layout
@@ -135,9 +135,9 @@ def test_bytes_that_no_quantiser_writes_come_back_as_the_same_weights(layout_nam
 
 
 def test_a_wider_format_stands_in_for_a_type_that_the_bundle_lacks():
-    layouts = [codes16(kind.format) for kind in (*WIDENED.values(), TYPES["MXFP4"])]
+    layouts = [codes16(kind.format) for kind in (*(kind for _, kind in WIDENED), TYPES["MXFP4"])]
     library = Library.in_memory(link([Entry(find_target("host"), each, []) for each in layouts], "tmac", static=False))
-    for name, kind in WIDENED.items():
+    for name, kind in WIDENED:
         blocks = random_blocks(name, 40, 512)
         expected = library.packed(decode(name, blocks), format=kind.format)
         np.testing.assert_array_equal(expected.unpack().dequantize(), decode(name, blocks).dequantize())

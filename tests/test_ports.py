@@ -39,7 +39,7 @@ class LaptopLookup(LookupSchedule):
     name, targets = "laptop-lookup", ("laptop",)
     machine = replace(AVX2, lookup=Lookup(byte_planes, lookup, portable.build_tables(4, 8, 32), sum_bits=16))
 
-    def first_batch(self, format):
+    def first_batch(self, layout):
         return 1
 
 schedule = LaptopLookup()

@@ -176,7 +176,7 @@ def test_a_lossy_schedule_is_chosen_only_by_name(monkeypatch):
     class Lossy(Panels):
         name, lossy = "lossy", 1e-2
 
-        def first_batch(self, format):
+        def first_batch(self, layout):
             return 1
 
     monkeypatch.setattr(registry, "installed", lambda real=registry.installed: [Lossy(), *real()])
@@ -194,8 +194,8 @@ def test_the_research_schedules_are_right(tmp_path, name):
     assert 5e-4 < worst < 5e-3 if "fast" in name else worst < 2e-4
 
 
-def test_base_three_holds_ternary_weights_in_less_and_refuses_others(tmp_path):
-    library = Library(tmac.export("TQ2_0:70x1000", tmp_path, schedule=EXAMPLE.with_name("base_three.py")))
+def test_a_layout_of_symbols_holds_ternary_weights_in_less_and_refuses_others(tmp_path):
+    library = Library(tmac.export("TQ2_0:70x1000", tmp_path, schedule=Path(__file__).with_name("base_three.py")))
     ternary = weights("TQ2_0", (64, 1000))
     layer = library.pack(ternary)
     assert_right(layer, ternary)

@@ -46,7 +46,7 @@ def codes(case):
     layout, table = case.layout, case.layout.table
     pieces = {(piece.digits, piece.first_bit) for piece in layout.pieces if piece.field in ("codes", "flags")}
     grid = table and (table.width, table.entry_bytes, len(table.entries) > 128)
-    return {*pieces, ("grid", grid), ("codebook", case.format.codebook)}
+    return {*pieces, ("grid", grid), ("codebook", case.format.codebook), ("weighted", bool(layout.planes))}
 
 
 def wide_values(case):

@@ -254,7 +254,7 @@ def test_compressed_tensors_groups_unpacked_codes_and_floats(tmp_path):
     assert {name: left.nbytes for name, left in model.uncovered.items()} == {"a.fp8.weight": codes.size + 4}
 
 
-@pytest.mark.parametrize(("group", "format"), [(16, "w4g16c-e4m3"), (32, "w4g32c-e8m0")])
+@pytest.mark.parametrize(("group", "format"), [(16, "w4g16f-e4m3"), (32, "w4g32f-e8m0")])
 def test_compressed_tensors_fp4(tmp_path, group, format):
     codes, scales = RANDOM.integers(0, 16, (70, 96)), RANDOM.integers(0, 127, (70, 96 // group), np.uint8)
     tensors = {"proj.weight_packed": np.uint8(codes[:, ::2] | codes[:, 1::2] << 4), "proj.weight_scale": scales + 60}

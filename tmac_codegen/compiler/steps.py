@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
+from ..definitions.rounding import Rounding
 from ..definitions.types import Expr
 from ..layouts.fields import SLAB
 from ..machines import portable
@@ -59,8 +60,11 @@ def by_spans(sch: Scheduler, *stages: str) -> None:
         sch.place(stage, span)
 
 
-def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str, share: float = 0) -> None:
-    """Makes a precompute work a span at a time, and vectorizes its rounding and its sum, `net`."""
+def round_by_spans(sch: Scheduler, rounding: Rounding | None, lanes: int, *own_stages: str) -> None:
+    """Makes a precompute work a span at a time, and vectorizes its rounding and its sum, `net`.
+
+    Give no `rounding` where the stage `mean` isn't the usual one.
+    """
     sums = ["net"] if sch.has("net") else []
     by_spans(sch, *own_stages, *sums, "q", "quantum", "peak", "mean")
     lanes = math.gcd(lanes, sch.extent(sch.loops("q").input))  # a span need not be whole vectors
@@ -68,10 +72,12 @@ def round_by_spans(sch: Scheduler, run: int, lanes: int, *own_stages: str, share
     reduce_with(sch, "peak", portable.greatest)
     for stage in sums:
         reduce_with(sch, stage, portable.total)
-    if lanes % run:  # then vectors start where runs do only at the start of a slab
-        lanes = SLAB
+    if not rounding:
+        vectorize(sch, "mean", 4)
+        return
+    lanes = max(lanes, rounding.run) if SLAB % rounding.run == 0 else SLAB  # so that vectors start where runs do
     vectors, lane = sch.split(sch.loops("mean").input, [None, lanes])
-    sch.tensorize(lane, portable.run_means(run, lanes, share))
+    sch.tensorize(lane, portable.run_means(rounding, lanes))
     unroll(sch, vectors)
 
 

@@ -34,8 +34,8 @@ class Codebook(Decoder):
 
     @property
     def value_range(self) -> tuple[int, int]:
-        values = self.layout.format.grid.values
-        return (min(0, *values), max(values)) if values else (-128, 127)
+        values = self.layout.values
+        return (min(0, *values), max(values)) if values else self.layout.format.codebook_range
 
     @property
     def reach(self) -> int:
@@ -59,7 +59,7 @@ class Codebook(Decoder):
 
     def _biased(self, given: Operands) -> Tensor:
         """The stage `biased[entry]`: each value's byte."""
-        if values := self.layout.format.grid.values:
+        if values := self.layout.values:
             table = given.constant("values", (np.resize(values, 16) + self.bias).astype(np.uint8))
             return given.weights_stage("biased", (16,), lambda at, entry: table[entry])
         (piece,), change = self.layout.pieces_of("codebook"), byte(self.bias - CODEBOOK_BIAS)

@@ -1,7 +1,8 @@
 """Bit planes, put back together into codes, so that a dot product can take batches of weights packed for lookup.
 
 A *slab* is 32 inputs, and a row has four bytes of each plane in it. The k-th bits of those four bytes make quad k.
-So a quad may take inputs from two groups. Their sub-scales can then be *folded* into the codes.
+So a quad may take inputs from two groups. Their sub-scales can then be *folded* into the codes. A grid's values are too
+large for that, so there the slab's nibbles are first *sorted*: the first group's go low, and the second's high.
 """
 
 import functools
@@ -41,10 +42,19 @@ class Planes(ByWords):
         return min(corners), max(corners)
 
     @property
+    def _is_sorted(self) -> bool:
+        return bool(self.layout.planes) and self.layout.groups > 1 and self.layout.format.group < SLAB
+
+    @property
     def reach(self) -> int:
-        return SLAB
+        return SLAB // 2 if self._is_sorted else SLAB
 
     def input_of(self, quad: Index, place: Index) -> Any:
+        if self._is_sorted:  # which swaps the top bit of the byte's number with that of the bit's
+            quad, place = quad // 8 * 8 + place // 2 * 4 + quad % 4, quad // 4 % 2 * 2 + place % 2
+        return self._input_as_stored(quad, place)
+
+    def _input_as_stored(self, quad: Index, place: Index) -> Any:
         digits = [digit for digit in reversed(self.layout.pieces_of("codes")[0].digits) if digit.axis == "item"]
         digits.append(Digit("item", self.layout.step, SLAB // self.layout.step))
         input, bit = quad // 8 * SLAB, 1
@@ -58,7 +68,9 @@ class Planes(ByWords):
         stages = [self._gathered(given, number, piece) for number, piece in enumerate(layout.pieces_of("codes"))]
 
         def codes(at: At, quad: Expr, row: Expr) -> Expr:
-            planes = (each[*at.weights, quad // 8, bit, row] for each in stages for bit in range(int(each.shape[-2])))
+            planes = [each[*at.weights, quad // 8, bit, row] for each in stages for bit in range(int(each.shape[-2]))]
+            if self._is_sorted:
+                planes = list(map(_sort_nibbles, planes))
             shift = (quad % 8).astype("uint32")
             return functools.reduce(
                 operator.or_, ((bits >> shift & word(ONES)) << word(n) for n, bits in enumerate(planes))
@@ -89,7 +101,7 @@ class Planes(ByWords):
 
     def _places(self, piece: Piece, plane: Index, row: Index) -> list[tuple[int, Any]]:
         """The step of the slab, and the byte of the piece, where each of those four bytes lies."""
-        firsts = (divmod(self.input_of(0, place), self.layout.step) for place in range(4))
+        firsts = (divmod(self._input_as_stored(0, place), self.layout.step) for place in range(4))
         return [(step, piece.locate(8, row, item, plane)[0]) for step, item in firsts]
 
     def _word(self, piece: Piece, byte_at: Callable[[int, Index], Expr], plane: Index, row: Index) -> Expr:
@@ -102,6 +114,12 @@ class Planes(ByWords):
             unroll(sch, sch.tile(f"planes{number}", _gather(Planes(self.layout), piece)).stream)
             sch.use_instruction(f"planes{number}")
         return Reads(turns.slab, SLAB / self.layout.step)
+
+
+def _sort_nibbles(plane: Expr) -> Expr:
+    """Swaps the high nibbles of the first two bytes with the low nibbles of the last two."""
+    change = (plane >> word(12) ^ plane) & word(0xF0F0)
+    return plane ^ change ^ change << word(12)
 
 
 @functools.cache

@@ -71,12 +71,14 @@ def _several_groups(given: Operands, sums: Tensor, weighed: bool) -> Callable[[A
         return given.workspace("base", at, group)
 
     def with_base(at: At, group: Index, row: Expr) -> Expr:
-        value = sums[*at, group, row].astype("int16" if sums.dtype == "uint16" else "int32")
+        value = sums[*at, group, row].astype("int32" if sums.dtype == "int32" else "int16")
         return value + base(at, group, row) if given.items("base") else value
 
     if not weighed:
-        product = given.stage("product", (given.layout.groups, given.layout.rows), with_base)
-        scaled = _weigh(given, "scaled", "sub_scales", lambda at, group, row: product[*at, group, row])
+        count = int(sums.shape[-2])
+        product = given.stage("product", (count, given.layout.rows), with_base)
+        parts = count // given.layout.groups
+        scaled = _weigh(given, "scaled", "sub_scales", lambda at, group, row: product[*at, group, row], parts)
     elif given.items("base") > 1:
         scaled = _weigh(given, "scaled", "sub_scales", base)
     if given.layout.format.offsets:
@@ -95,13 +97,20 @@ def _several_groups(given: Operands, sums: Tensor, weighed: bool) -> Callable[[A
     return term
 
 
-def _weigh(given: Operands, name: str, field: Field, value: Callable[[At, Index, Index], Expr]) -> Tensor:
-    """Σ group  sub-scale · value. It is at most 255 · 128 · 128 · 127, which is within 32 bits."""
+def _weigh(
+    given: Operands, name: str, field: Field, value: Callable[[At, Index, Index], Expr], parts: int = 1
+) -> Tensor:
+    """Σ group  sub-scale · value. It is at most 255 · 128 · 128 · 127, which is within 32 bits.
+
+    There is a value for each of a group's `parts`.
+    """
     dtype = str(tirx.convert(value(At(0, 0, 0, 0, 0, 0), 0, 0)).ty)
     factors, group = sub_scales(given, name, field, dtype), axis(given.layout.groups, "group")
+    part = [axis(parts, "part")] * (parts > 1)
 
     def weighed(at: At, row: Expr) -> Expr:
-        return te.sum(value(at, group, row).astype("int32") * factors[*at.weights, group, row].astype("int32"), group)
+        term = value(at, sum(part, group * parts), row).astype("int32")
+        return te.sum(term * factors[*at.weights, group, row].astype("int32"), [group, *part])
 
     return given.stage(name, (given.layout.rows,), weighed)
 

@@ -7,7 +7,7 @@ With each rounded activation written q = plus - minus,
 and the first sum on the right, over a run of activations, is the table entry that their bits select. It is exact and
 never negative, and the unit is chosen so that it fits in a byte.
 
-So base = -(2**bits - 1)·Σ minus turns a weighted sum of entries into Σ code·q.
+So base = -(Σ planes' weights)·Σ minus turns a weighted sum of entries into Σ code·q.
 
 A run has `layout.table_size` activations. Where that doesn't divide a slab of 32 inputs, the slab's last run overlaps
 the one before, and its table leaves out the activations that they share.
@@ -18,6 +18,7 @@ from typing import Any
 
 from tvm import tirx
 
+from ..layouts import weighted
 from ..layouts.fields import SLAB
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout
 from .definition import Definition
@@ -47,9 +48,21 @@ def largest_mean(size: int) -> int:
     return (255 - size // 2) // size
 
 
+def rounding(layout: Layout) -> Rounding:
+    size, mean = layout.table_size, largest_mean(layout.table_size)
+    return Rounding(weighted.SHORTEST_SUM, weighted.MEAN, mean, size) if layout.planes else Rounding(size, mean)
+
+
+def parts_of_group(layout: Layout) -> int:
+    """The sums that a group takes. Only heavy planes need more than one."""
+    inputs = layout.span // layout.groups
+    return inputs // weighted.longest_sum(layout.planes, inputs) if layout.planes else 1
+
+
 def workspace(layout: Layout) -> Workspace:
     tables = (layout.steps, count(layout.table_size, layout.step), 1 << layout.table_size), "uint8"
-    parts = {"tables": tables, "unit": ((), "float32"), "base": by_group(layout), "total": by_group(layout)}
+    sums = by_group(layout, parts_of_group(layout))
+    parts = {"tables": tables, "unit": ((), "float32"), "base": sums, "total": sums}
     return Workspace(parts, alignment=min(2 * layout.step, 64))  # half a step's tables are loaded at once
 
 
@@ -64,9 +77,9 @@ def table_entry(q: Callable[[Expr], Expr], size: int, step: int, table: Expr, en
 
 def precompute(layout: Layout) -> Definition:
     size = layout.table_size
-    rounded = Rounded(layout, workspace(layout), Rounding(size, largest_mean(size)))
+    rounded = Rounded(layout, workspace(layout), rounding(layout), parts_of_group(layout))
     low = rounded.sum_by_group("low", lambda q: tirx.min(q, 0))
-    top, zero = (1 << layout.format.bits) - 1, zero_in_base(layout)
+    top, zero = sum(layout.plane_weights), -layout.planes.least if layout.planes else zero_in_base(layout)
 
     def tables(span: Expr, step: Expr, table: Expr, entry: Expr) -> Expr:
         return table_entry(lambda input: rounded.q[span, layout.step * step + input], size, layout.step, table, entry)

@@ -45,7 +45,8 @@ class Bundle:
     def gguf_types(self) -> list[str]:
         """Those that it has kernels for, in their own format or a wider one."""
         formats = {entry.layout.format for entry in self.entries}
-        return [name for name in GGUF_TYPES if {TYPES[name].format, WIDENED.get(name, TYPES[name]).format} & formats]
+        held = {name for name, kind in (*TYPES.items(), *WIDENED) if kind.format in formats}
+        return [name for name in GGUF_TYPES if name in held]
 
     def __fspath__(self) -> str:
         return str(self.path)

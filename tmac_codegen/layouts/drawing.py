@@ -20,6 +20,9 @@ def draw(layout: Layout) -> str:
         lines += ["", f"A symbol {meaning} {table.run} levels of {table.width} bits."]
         if layout.pieces_of("flags"):
             lines[-1] += f" There is a flag for every {layout.format.grid.flag_run} of them."
+    if planes := layout.planes:
+        terms = (f"{weight}·b{bit}" for bit, weight in enumerate(planes.weights))
+        lines += ["", f"A code stands for {planes.least} + {' + '.join(terms)}."]
     for piece in layout.pieces:
         lines += ["", f"{piece.field} of a {piece.per}: {piece}", *_nibbles(piece)]
     return "\n".join(lines)

@@ -24,6 +24,7 @@ from ..runtime.errors import TmacError
 from ..runtime.formats import Format
 from ..runtime.layout import Layout, Piece, Table, digits
 from .fields import powers_of_two, scales_and_zeros
+from .weighted import weighted_planes
 
 ROWS = 16
 STEP = 32
@@ -34,6 +35,8 @@ MOST_WHOLE_ENTRIES = 2048  # whose table stays in the first cache
 
 def grids16(format: Format) -> Layout:
     runs, width = format.grid.entries, _level_bits(format)
+    if format.grid.run == 1:
+        weighted_planes(format)  # which may have a better reason
     if len(runs) > MOST_ENTRIES or format.grid.run * width > 16:
         half = format.grid.run // 2
         runs = tuple(sorted({run[start : start + half] for run in runs for start in (0, half)}))

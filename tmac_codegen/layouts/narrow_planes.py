@@ -29,4 +29,4 @@ def narrow_planes(format: Format) -> Layout:
     if format.super_group:
         pieces += sub_scales_in_bytes(format, span // format.group)
     pieces.append(Piece("codes", "step", digits(f"bit/1:{format.bits} row/1:16 item/4:2 item/8:2 item/1:4")))
-    return Layout("narrow-planes", format, ROWS, outline.inputs, span, STEP, tuple(pieces))
+    return Layout("narrow-planes", format, ROWS, outline.inputs, span, STEP, tuple(pieces), planes=outline.planes)

@@ -22,7 +22,8 @@ from typing import Any
 from ..runtime.errors import TmacError
 from ..runtime.formats import Format
 from ..runtime.layout import Field, Layout, Piece, digits
-from .fields import LONGEST_SPAN, best_span, powers_of_two, require_plain_values, scales_and_zeros, stored_sub_bits
+from .fields import LONGEST_SPAN, best_span, powers_of_two, scales_and_zeros, stored_sub_bits
+from .weighted import SHORTEST_SUM, longest_sum, weighted_planes
 
 ROWS = 32
 STEP = 8
@@ -34,18 +35,21 @@ def row_in(slot: Any) -> Any:
 
 
 def planes32(format: Format) -> Layout:
-    require_plain_values(format)
     if format.codebook or format.bits > 4:
         raise TmacError(f"{format.label} has no kernel: table lookup needs 1 to 4 bits and no codebook")
+    planes = weighted_planes(format)
+    if planes and (format.zeros != "constant" or format.offsets):
+        raise TmacError(f"{format.label} has no kernel: a grid's values take no zero points or offsets")
     if format.super_group:
         inputs, span = format.super_group, _two_level_span(format)
     else:
         inputs = format.group or longest_span(format)
-        span = best_span(inputs, STEP, longest_span(format))
+        span = best_span(inputs, SHORTEST_SUM if planes else STEP, longest_span(format))
 
     pieces = scales_and_zeros(format, ROWS)
     if format.super_group:
-        pieces += _sub_scales("sub_scales", format) + _sub_scales("sub_offsets", format) * format.offsets
+        sizes = span // format.group, stored_sub_bits(format)
+        pieces += paired_sub_scales("sub_scales", *sizes) + paired_sub_scales("sub_offsets", *sizes) * format.offsets
 
     nibbles, pairs = "item/4:2 item/1:4", format.bits // 2
     if pairs:
@@ -53,11 +57,13 @@ def planes32(format: Format) -> Layout:
         pieces.append(Piece("codes", "step", digits(order)))
     if format.bits % 2:
         pieces.append(Piece("codes", "step", digits(f"row/4:2 row/16:2 row/8:2 row/1:4 {nibbles}"), 2 * pairs))
-    return Layout("planes32", format, ROWS, inputs, span, STEP, tuple(pieces))
+    return Layout("planes32", format, ROWS, inputs, span, STEP, tuple(pieces), planes=planes)
 
 
 def longest_span(format: Format) -> int:
     """A table's entries are at most 255, and their weighted sum over a span must fit in 16 bits."""
+    if planes := weighted_planes(format):
+        return longest_sum(planes, LONGEST_SPAN)
     return LONGEST_SPAN if ((1 << format.bits) - 1) * 255 * LONGEST_SPAN // 4 < 1 << 16 else LONGEST_SPAN // 2
 
 
@@ -68,18 +74,17 @@ def _two_level_span(format: Format) -> int:
             f"{format.label} has no kernel: two-level scales need groups of 16 or 32, "
             f"super-groups of a multiple of {LONGEST_SPAN}, and a constant zero point"
         )
-    if format.bits == 1 and not format.offsets:
+    if format.bits == 1 and not (format.offsets or format.grid.values):
         raise TmacError(f"{format.label} has no kernel: two-level scales on one bit need offsets")
     return LONGEST_SPAN
 
 
-def _sub_scales(field: Field, format: Format) -> list[Piece]:
-    """Vectors of 16-bit words: 8 rows by 2 groups. Further rows, then further groups, fill each word."""
+def paired_sub_scales(field: Field, groups: int, sub_bits: int) -> list[Piece]:
+    """Vectors of 8 rows by 2 groups, in words of up to 16 bits. Further rows, then further groups, fill each word."""
     pieces = []
-    for first, bits in powers_of_two(stored_sub_bits(format)):
+    for first, bits in powers_of_two(sub_bits):
         octets = min(4, 16 // bits)
-        pairs = 16 // bits // octets
-        vectors = LONGEST_SPAN // format.group // (2 * pairs)
-        order = f"item/{2 * pairs}:{vectors} row/{8 * octets}:{4 // octets} row/1:8 item/1:2"
+        pairs = min(16 // bits // octets, groups // 2)
+        order = f"item/{2 * pairs}:{groups // (2 * pairs)} row/{8 * octets}:{4 // octets} row/1:8 item/1:2"
         pieces.append(Piece(field, "span", digits(f"{order} item/2:{pairs} row/8:{octets} bit/1:{bits}"), first))
     return pieces

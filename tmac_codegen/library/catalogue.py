@@ -1,9 +1,11 @@
 """Writes the tables that `c/catalogue.h` declares. They hold numbers and generated names, and no user's text."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..models.ggml_types import TYPES, WIDENED
 from ..planning.attention import AttentionEntry
@@ -13,7 +15,8 @@ from ..planning.programs import Program
 from ..planning.stretches import driver_choices
 from ..runtime.errors import TmacError
 from ..runtime.formats import GGUF_TYPES, Format
-from ..runtime.layout import Axis, Field, Layout, Piece, Table
+from ..runtime.grids import Grid
+from ..runtime.layout import Axis, Field, Layout, Piece, Planes, Table
 from ..storage.home import digest
 from ..targets import Target
 from .initialisers import braces, struct
@@ -120,7 +123,7 @@ class Catalogue:
             raise TmacError(
                 f"the layout {layout.name} must have at most {_MOST_ROWS} rows and spans of {_LONGEST_SPAN}"
             )
-        format = layout.format
+        format, own_codes = layout.format, np.resize(layout.planes.codes, 16) if layout.planes else ()
         fields = struct(
             id=f"{layout.id:#x}ull",
             **{name: getattr(format, name) for name in _FROM_FORMAT},
@@ -130,12 +133,16 @@ class Catalogue:
             sub_lowest=format.sub_range[0] if format.super_group else 0,
             zero_is_fixed=format.fixed_zero is not None,
             fixed_zero=format.fixed_zero or 0,
+            least_entry=format.codebook_range[0],
+            greatest_entry=format.codebook_range[1],
             head_bytes=layout.own_bytes("block"),
             piece_count=len(layout.pieces),
             pieces=self._array("piece", [self._piece(layout, piece) for piece in layout.pieces]),
             symbols=self._array("int32_t", layout.symbols or [0]),
             grid=self._grid(layout) if format.grid else 0,
             spelling=self._spelling(layout),
+            stored_codes=self._array("uint8_t", _stored_codes(layout.planes)) if layout.planes else 0,
+            own_codes=self._array("uint8_t", own_codes) if layout.planes else 0,
         )
         return self._array("layout", [fields])
 
@@ -167,6 +174,7 @@ class Catalogue:
             symbols=self._array("uint16_t", symbols) if symbols else 0,
             values=self._array("int8_t", grid.values) if grid.values else 0,
             divisor=grid.divisor,
+            stored_pairs=self._array("uint8_t", _stored_pairs(layout.planes, grid)) if layout.planes else 0,
         )
         return self._array("grid", [fields])
 
@@ -189,9 +197,26 @@ def _features(target: Target) -> str:
 
 
 def _names(format: Format, in_bundle: set[Format]) -> list[str]:
-    """What `tmac_find` accepts for a format: its name, its GGUF types, and absent narrower types that it can hold."""
-    wider = [name for name, kind in WIDENED.items() if kind.format == format and TYPES[name].format not in in_bundle]
-    return [str(format), *(name for name in GGUF_TYPES if TYPES[name].format == format or name in wider)]
+    """What `tmac_find` accepts for a format: its name, its GGUF types, and absent narrower types that it can hold.
+
+    Formats that differ only in their codebook's range answer for each other, as the packer checks the entries.
+    """
+    wider = [name for name, kind in WIDENED if kind.format == format and TYPES[name].format not in in_bundle]
+    twins = {replace(format, small_codebook=not format.small_codebook)} - in_bundle if format.codebook else ()
+    return [
+        str(format),
+        *map(str, twins),
+        *(name for name in GGUF_TYPES if TYPES[name].format == format or name in wider),
+    ]
+
+
+def _stored_codes(planes: Planes) -> NDArray[np.intp]:
+    return np.resize(np.argsort(planes.codes), 16)
+
+
+def _stored_pairs(planes: Planes, grid: Grid) -> NDArray[np.intp]:
+    stored, levels = _stored_codes(planes), grid.levels.ravel()
+    return np.asarray(stored[levels] | stored[levels | len(planes.codes) // 2] << 4)
 
 
 def _key(levels: Sequence[int]) -> int:

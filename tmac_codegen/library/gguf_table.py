@@ -11,7 +11,7 @@ def gguf_table(prefix: str) -> bytes:
             f"static const {prefix}_gguf_part {name}[] = {braces(*map(_part, kind.parts))};",
             f'_Static_assert(LANES <= {kind.bytes} && {kind.bytes} <= MAX_BLOCK_BYTES, "the size of {name}");',
         ]
-    rows = [_type(name, kind) for name, kind in (*TYPES.items(), *WIDENED.items())]
+    rows = [_type(name, kind) for name, kind in (*TYPES.items(), *WIDENED)]
     lines += [
         f"const {prefix}_gguf_type {prefix}_gguf_types[] = {braces(*rows)};",
         f"const int {prefix}_gguf_type_count = {len(rows)};",

@@ -56,7 +56,7 @@ def link(contents: Sequence[Entry | AttentionEntry], prefix: str, static: bool =
         members = {f"kernels{number or ''}.o": data for number, data in enumerate(core)}
         files[archive] = toolchain.archive(members | {"pool.o": pool})
     content = {
-        "format_version": Cache.version if attention else max(entry.layout.format.version for entry in entries),
+        "format_version": max([entry.layout.version for entry in entries] + [Cache.version] * bool(attention)),
         "name": prefix,
         "generator": f"tmac-codegen {version('tmac-codegen')}, TVM {version('apache-tvm')}",
         "system": target.triple,

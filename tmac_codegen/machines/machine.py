@@ -21,7 +21,7 @@ class Lookup:
 
     layout: Callable[[Format], Layout]
     instruction: Callable[[Layout, int, int], Instruction]
-    build_tables: Instruction
+    build_tables: Instruction | None  # weights in base 3 need none
     sum_bits: int
     weighs: bool = False  # whether the instruction also multiplies by sub-scales
     slot_of: Callable[[Expr], Expr] | None = None  # where it leaves a row's sum, if they are out of order

@@ -10,8 +10,8 @@ from ..definitions import lookup as lookups
 from ..definitions.definition import looked_up, nibble
 from ..definitions.dot import times
 from ..definitions.tables import count, table_entry
-from ..definitions.types import Expr, Tensor
-from ..runtime.layout import USUAL_TABLE_SIZE, Layout
+from ..definitions.types import Expr, Index, Tensor
+from ..runtime.layout import USUAL_TABLE_SIZE, Layout, Piece
 from .instruction import Code, Instruction
 
 
@@ -36,22 +36,26 @@ def lookup(
     weighs: bool = False,
 ) -> Instruction:
     """`code(sums, tables, *pieces)` looks up every plane of all rows. If it `weighs`, the step's sub-scales follow."""
-    pieces, size, dtype = layout.pieces_of("codes"), layout.table_size, lookups.SUMS[sum_bits]
-    summed = steps, count(size, layout.step), 1 << size
+    pieces, dtype = [piece for piece in layout.pieces if piece.per == "step"], lookups.sum_type(layout, sum_bits)
+    (_, *shape), entries = lookups.workspace(layout).parts["tables"]
+    summed = steps, *shape
 
     def meaning(tables: Tensor, *rest: Any) -> Expr:
-        *inputs, token, _, slot, step, table, entry = rest
-        planes = lookups.indices(
-            layout, lambda piece, byte: inputs[pieces.index(piece)][step, byte], row_in(slot), table
-        )
-        term = lookups.over_planes(tables[token, step, table, entry].astype(dtype), entry, planes)
-        return term * inputs[-1][slot, table * size // layout.format.group].astype(dtype) if weighs else term
+        def byte_of(piece: Piece, byte: Index) -> Expr:
+            return rest[pieces.index(piece)][step, byte]
 
-    operands = {"sums": ((tokens, 1, layout.rows), dtype), "tables": ((tokens, *summed), "uint8")}
+        *inputs, token, _, slot, step, table, entry = rest
+        value = tables[token, step, table, entry].astype(dtype)
+        term = lookups.over_planes(layout, byte_of, row_in(slot), table, entry, value)
+        if weighs:
+            term *= inputs[-1][slot, table * layout.table_size // layout.format.group].astype(dtype)
+        return term
+
+    operands = {"sums": ((tokens, 1, layout.rows), dtype), "tables": ((tokens, *summed), entries)}
     operands |= {f"codes{number}": ((steps, piece.nbytes), "uint8") for number, piece in enumerate(pieces)}
     if weighs:
         operands["sub_scales"] = (layout.rows, layout.step // layout.format.group), "int16"
-    name = f"{name}_{layout.format.bits}x{steps}x{tokens}{'_weighed' * weighs}"
+    name = f"{name}_{layout.id}x{steps}x{tokens}{'_weighed' * weighs}"
     axes = "token", "group", "row", "step", "table", "entry"
     return Instruction(name, operands, meaning, code, summed, axes=axes)
 

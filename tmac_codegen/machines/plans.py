@@ -19,6 +19,7 @@ from .machine import Dot
 BYTES = Rounding(1, 127)
 BY_PAIRS = Rounding(2, 63)  # coarser, so that two products with whole bytes fit in 16 bits
 SHORTS = Rounding(1, 4095)
+SELDOM_REACHED = 80  # by the mean of two neighbours, where the largest activation is 127
 
 
 @functools.cache
@@ -43,7 +44,16 @@ def _plain(decoder: Decoding, dot: Dot) -> Accumulation | None:
     # Weights of 8 bits in short groups are so exact that coarser activations would be most of a model's error.
     is_exacting = layout.format.bits == 8 and layout.span <= SLAB and in_shorts
     by_pairs = None if is_exacting else _longest(replace(in_bytes, rounding=BY_PAIRS))
-    return _longest(in_bytes) or by_pairs or in_shorts
+    finest = _longest(in_bytes)
+    return (finest and _doubled(finest)) or by_pairs or in_shorts
+
+
+def _doubled(plan: Accumulation) -> Accumulation:
+    """With stints twice as long, if those need only a limit on the mean of two activations that is seldom reached."""
+    limit = (MOST_IN_16_BITS // (2 * plan.stint * plan.largest_byte()) - 1) // 2  # two roundings add 1
+    if not SELDOM_REACHED <= limit < BYTES.limit:
+        return plan
+    return _if_sound(replace(plan, rounding=Rounding(2, limit, cap=BYTES.limit), stint=2 * plan.stint)) or plan
 
 
 def _centred(plain: Accumulation) -> Accumulation | None:

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from tvm import tirx
 
 from ..definitions import quads, tables
 from ..definitions.accumulation import Accumulation
 from ..definitions.decoder import Decoding
-from ..definitions.rounding import added_in_pairs, run_mean, run_start
+from ..definitions.rounding import Rounding, added_in_pairs, run_mean, run_start
 from ..definitions.types import Expr, Statement, Tensor
 from ..layouts.fields import SLAB
 from ..layouts.sized_planes import sized_planes
@@ -21,28 +21,28 @@ from .machine import Lookup
 
 
 @functools.cache
-def run_means(run: int, lanes: int, share: float = 0) -> Instruction:
-    """Where runs don't divide a slab, `lanes` must be a whole slab."""
+def run_means(rounding: Rounding, lanes: int) -> Instruction:
+    """Where runs don't divide a vector, `lanes` must be a whole slab."""
 
-    def magnitudes(x: Tensor, factor: float) -> Expr:
-        return tirx.abs(load(x, 0, lanes)) * tirx.Broadcast(tirx.const(factor, "float32"), lanes)
-
-    def code(means: Tensor, x: Tensor) -> Iterator[Expr]:
-        sizes = magnitudes(x, 1 / run)
+    def means(x: Tensor, run: int, share: float) -> Generator[Statement, None, Expr]:
+        sizes = tirx.abs(load(x, 0, lanes)) * tirx.Broadcast(tirx.const(share / run, "float32"), lanes)
         if lanes % run:
             orders = ([run_start(run, lane // run) + j for lane in range(lanes)] for j in range(run))
             sizes = added_in_pairs([tirx.Shuffle([sizes], order) for order in orders])
         else:
-            for distance in (1, 2)[: run // 2]:
-                sizes = sizes + tirx.Shuffle([sizes], [lane ^ distance for lane in range(lanes)])
-        bits = tirx.reinterpret(f"int32x{lanes}", sizes)
-        yield tirx.max(bits, tirx.reinterpret(f"int32x{lanes}", magnitudes(x, share))) if share else bits
+            for doublings in range(run.bit_length() - 1):
+                sizes = yield from named(sizes + tirx.Shuffle([sizes], [at ^ 1 << doublings for at in range(lanes)]))
+        return tirx.reinterpret(f"int32x{lanes}", sizes)
+
+    def code(_: Tensor, x: Tensor) -> Iterator[Expr | Statement]:
+        whole = yield from means(x, rounding.run, 1)
+        yield tirx.max(whole, (yield from means(x, rounding.capped, rounding.share))) if rounding.cap else whole
 
     def meaning(x: Tensor, i: Expr) -> Expr:
-        return run_mean(lambda at: x[at], i, run, share)
+        return run_mean(lambda at: x[at], i, rounding)
 
     operands = {"means": ((lanes,), "int32"), "x": ((lanes,), "float32")}
-    return Instruction(f"run_means{run}x{lanes}_{share}", operands, meaning, code)
+    return Instruction(f"run_means{'_'.join(map(str, rounding))}x{lanes}", operands, meaning, code)
 
 
 @functools.cache

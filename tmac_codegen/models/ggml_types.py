@@ -267,9 +267,11 @@ TYPES = {
     "PTQ1_0": BlockType(143, _named("w2g128-ternary"), 1, _PTQ1_0),
 }
 
-# The C packer also packs these types into a wider format.
-WIDENED = {
-    "TQ1_0": replace(TYPES["TQ1_0"], format=_named("w2g256")),
-    "PTQ1_0": replace(TYPES["PTQ1_0"], format=_named("w2g128")),
-    "MXFP4": replace(TYPES["MXFP4"], format=_named("w4g32c-bf16"), scale_coding="exponent"),
-}
+# The C packer also packs these types into wider formats.
+WIDENED = (
+    ("TQ1_0", replace(TYPES["TQ1_0"], format=_named("w2g256"))),
+    ("PTQ1_0", replace(TYPES["PTQ1_0"], format=_named("w2g128"))),
+    ("MXFP4", replace(TYPES["MXFP4"], format=_named("w4g32c-e8m0"))),
+    ("MXFP4", replace(TYPES["MXFP4"], format=_named("w4g32c-bf16"), scale_coding="exponent")),
+    ("NVFP4", replace(TYPES["NVFP4"], format=_named("w4g16c-e4m3"))),
+)

@@ -98,12 +98,12 @@ class Wanted:
 DEFAULTS = Wanted()
 
 
-def rank(schedule: "Schedule", format: Format, batch: int) -> tuple[int, int]:
+def rank(schedule: "Schedule", layout: Layout, batch: int) -> tuple[int, int]:
     """Untuned, a batch goes to the last schedule to have taken over by then. On a tie, the more specialised wins.
 
     If none has taken over, as where the layout's owner can't be used, the most general takes it.
     """
-    first = schedule.first_batch(format)
+    first = schedule.first_batch(layout)
     targets = len(schedule.targets)
     return (first, -targets) if first is not None and first <= batch else (-1, targets)
 
@@ -117,7 +117,7 @@ class Lineup:
     schedules: tuple["Schedule", ...]
 
     def favourite(self, batch: int) -> "Schedule":
-        return max(self.schedules, key=lambda schedule: rank(schedule, self.layout.format, batch))
+        return max(self.schedules, key=lambda schedule: rank(schedule, self.layout, batch))
 
     @property
     def layout_name(self) -> str:
@@ -150,18 +150,17 @@ def lineup(target: Target, format: Format, wanted: "Wanted | Schedule | str" = D
     offered = [find_schedule(wanted.schedule)] if wanted.schedule else [each for each in installed() if not each.lossy]
     candidates = [schedule.on(target) for schedule in offered if target.name in schedule.targets]
     refusal = TmacError(f"no schedule among {', '.join(schedule.name for schedule in offered)} is for {target.name}")
-    layouts: list[Layout] = []
-    for schedule in sorted(candidates, key=lambda schedule: rank(schedule, format, 1), reverse=True):
+    offers = []
+    for schedule in sorted(candidates, key=lambda schedule: -len(schedule.targets)):  # the last has the refusal
         try:
-            layouts += schedule.layouts(format)
+            stands_back = schedule.leaves_to_lookup(format)
+            offers += [((not stands_back, rank(schedule, each, 1)), each) for each in schedule.layouts(format)]
         except TmacError as error:
             refusal = error
-        if layout := next((each for each in layouts if fits(each, wanted.memory)), None):
-            break
-    else:
-        if not layouts:
-            raise refusal
-        layout = min(layouts, key=growth)
+    if not offers:
+        raise refusal
+    layouts = [layout for _, layout in sorted(offers, key=lambda offer: offer[0], reverse=True)]
+    layout = next((each for each in layouts if fits(each, wanted.memory)), min(layouts, key=growth))
     return _reading(target, layout, candidates, wanted.pins)
 
 

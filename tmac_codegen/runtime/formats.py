@@ -13,11 +13,12 @@ Zeros = Literal["constant", "integer", "real"]
 
 WHOLE_ROW = 0
 MAX_GROUP = 65536
+SMALL_ENTRY = 12  # the greatest of FP4's values, doubled to be whole
 
 _ZEROS: dict[str, Zeros] = {"": "constant", "z": "integer", "r": "real"}
 _REALS: dict[str, Real] = {"": "float16", "-bf16": "bfloat16", "-f32": "float32", "-e8m0": "e8m0", "-e4m3": "e4m3"}
 _NAME = re.compile(
-    r"w(?P<bits>[0-9])g(?P<group>[1-9][0-9]{0,8}|row)(?P<zeros>[zr]?)(?P<offsets>o?)(?P<codebook>c?)"
+    r"w(?P<bits>[0-9])g(?P<group>[1-9][0-9]{0,8}|row)(?P<zeros>[zr]?)(?P<offsets>o?)(?P<codebook>[cf]?)"
     r"(-k(?P<super>[1-9][0-9]{0,8})(?P<sign>[sud])(?P<sub_bits>[1-8]))?(?P<real>-bf16|-f32|-e8m0|-e4m3|)"
     r"(-(?P<grid>[a-z][a-z0-9_]*))?"
 )
@@ -39,8 +40,8 @@ GGUF_TYPES = {
     "Q8_0": "w8g32",
     "IQ4_NL": "w4g32c",
     "IQ4_XS": "w4g32c-k256s6",
-    "MXFP4": "w4g32c-e8m0",
-    "NVFP4": "w4g16c-e4m3",
+    "MXFP4": "w4g32f-e8m0",
+    "NVFP4": "w4g16f-e4m3",
     "IQ1_S": "w3g32-k256d3-iq1_s",
     "IQ1_M": "w3g16-k256d3-iq1_m",
     "IQ2_XXS": "w3g32-k256d4-iq2_xxs",
@@ -70,6 +71,7 @@ class Format:
     sub_signed: bool = False
     sub_odd: bool = False  # whether the second-level scales are the odd numbers from 1
     grid: Grid = NO_GRID
+    small_codebook: bool = False  # whether its entries lie within ±SMALL_ENTRY, which lets 16-bit sums run longer
     called: str = field(default="", compare=False, repr=False)  # a name for it that starts with its GGUF type
 
     def __post_init__(self) -> None:
@@ -88,6 +90,8 @@ class Format:
             raise TmacError(
                 f"{self.real} is for scales alone: it goes with no offsets, real zero points or second level"
             )
+        if self.small_codebook and not self.codebook:
+            raise TmacError("small_codebook is for a format that has a codebook")
         if self.grid.entries:
             self._check_grid()
 
@@ -131,6 +135,7 @@ class Format:
             offsets=bool(found["offsets"]),
             real=_REALS[found["real"]],
             codebook=bool(found["codebook"]),
+            small_codebook=found["codebook"] == "f",
             super_group=int(found["super"] or 0),
             sub_bits=int(found["sub_bits"] or 0),
             sub_signed=found["sign"] == "s",
@@ -144,7 +149,8 @@ class Format:
         real = next(suffix for suffix, kind in _REALS.items() if kind == self.real)
         kind = "s" if self.sub_signed else "d" if self.sub_odd else "u"
         levels = f"-k{self.super_group}{kind}{self.sub_bits}" if self.super_group else ""
-        name = f"w{self.bits}g{self.group or 'row'}{zeros}{'o' * self.offsets}{'c' * self.codebook}{levels}{real}"
+        codebook = "f" if self.small_codebook else "c" * self.codebook
+        name = f"w{self.bits}g{self.group or 'row'}{zeros}{'o' * self.offsets}{codebook}{levels}{real}"
         return f"{name}-{self.grid.name}" if self.grid else name
 
     @property
@@ -160,7 +166,18 @@ class Format:
     @property
     def version(self) -> int:
         """The least format version of a file that holds it. Earlier releases still read the files that they can."""
+        if self.small_codebook:
+            return 4
         return 2 if self.grid or self.sub_odd or self.real_bits == 8 else 1
+
+    @property
+    def codebook_range(self) -> tuple[int, int]:
+        """The least and the greatest entry."""
+        return (-SMALL_ENTRY, SMALL_ENTRY) if self.small_codebook else (-128, 127)
+
+    @property
+    def with_any_codebook(self) -> "Format":
+        return replace(self, small_codebook=False)
 
     @property
     def real_bits(self) -> int:

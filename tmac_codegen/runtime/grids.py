@@ -63,6 +63,16 @@ class Grid:
         self._check()
         KNOWN.setdefault(self.name, self)
 
+    @staticmethod
+    def binary_coded(weights: ArrayLike, divisor: int = 1, name: str = "binary") -> "Grid":
+        """A code's value is Σ ±weights[bit] / divisor, with + where its bit is set. Any code may follow any other."""
+        sizes = _whole_numbers("weights", weights, 1, 1, 127)
+        if len(sizes) > 4:
+            raise TmacError(f"a binary-coded grid has at most 4 weights, not {len(sizes)}")
+        codes = range(1 << len(sizes))
+        values = [sum(size if code >> bit & 1 else -size for bit, size in enumerate(sizes)) for code in codes]
+        return Grid(tuple((code,) for code in codes), tuple(values), divisor, name=name)
+
     def __bool__(self) -> bool:
         return bool(self.name)
 

@@ -15,6 +15,7 @@ Kernels read straight through. Jumping about within a record, even by a kilobyte
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -110,6 +111,19 @@ class Table(NamedTuple):
         return self.entries == tuple(range(1 << self.run * self.width))
 
 
+def subset_sums(weights: Sequence[int]) -> list[int]:
+    """The weighted sum of each number's bits."""
+    return [sum(weight for bit, weight in enumerate(weights) if n >> bit & 1) for n in range(1 << len(weights))]
+
+
+class Planes(NamedTuple):
+    """A grid's values as `least` plus a weighted sum of bits. The stored bits n stand for the code `codes[n]`."""
+
+    weights: tuple[int, ...]
+    least: int
+    codes: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Layout:
     """One arrangement of one format. Tuning never changes it.
@@ -122,6 +136,8 @@ class Layout:
 
     With a `table`, the symbol for a run of codes is the place of their levels in that table. If there is a piece of
     flags, it holds the codes' top bits, one for each `format.grid.flag_run` of them, and the levels are the rest.
+
+    With `planes`, it stores each code as the bits whose weighted sum is the code's value in the format's grid.
 
     Lookup takes one bit from each of `table_size` codes as an index into a table of their activations' sums.
     """
@@ -136,14 +152,36 @@ class Layout:
     symbols: tuple[int, ...] = ()
     table: Table | None = None
     table_size: int = USUAL_TABLE_SIZE
+    planes: Planes | None = None
 
     def __post_init__(self) -> None:
-        if (self.format.grid.values or self.format.sub_odd) and not self.table:
+        if (self.format.grid.values or self.format.sub_odd) and not (self.table or self.planes):
             raise TmacError(
-                f"{self.format} has no kernel: a grid's values and odd sub-scales need a layout with a table"
+                f"{self.format} has no kernel: a grid's values and odd sub-scales need a table or weighted planes"
             )
         if self.table and not self.format.grid:
             raise TmacError(f"{self.format} has no kernel: a layout with a table needs a format with a grid")
+
+    @property
+    def version(self) -> int:
+        """The least format version of a file that holds it."""
+        return 4 if self.planes else self.format.version
+
+    @property
+    def plane_weights(self) -> tuple[int, ...]:
+        return self.planes.weights if self.planes else tuple(1 << bit for bit in range(self.format.bits))
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """What each code stands for as it is stored, in `value_factor`s, if the format's grid has values."""
+        if planes := self.planes:
+            return tuple(planes.least + each for each in subset_sums(planes.weights))
+        return tuple(value // self.value_factor for value in self.format.grid.values)
+
+    @property
+    def value_factor(self) -> int:
+        """One that all the values share. Kernels apply it last, so that their sums are smaller."""
+        return 1 if self.planes else math.gcd(*self.format.grid.values) or 1
 
     @property
     def run(self) -> int:
@@ -218,6 +256,8 @@ class Layout:
             data["table"] = self.table._asdict() | {"entries": " ".join(f"{entry:x}" for entry in self.table.entries)}
         if self.table_size != USUAL_TABLE_SIZE:
             data["table_size"] = self.table_size
+        if planes := self.planes:
+            data["planes"] = {"weights": list(planes.weights), "least": planes.least, "codes": list(planes.codes)}
         return data
 
     @staticmethod
@@ -228,5 +268,7 @@ class Layout:
             Grid.from_json(data["grid"])  # which makes its name known
         if table := data.get("table"):
             table = Table(table["run"], table["width"], tuple(int(entry, 16) for entry in table["entries"].split()))
+        if planes := data.get("planes"):
+            planes = Planes(tuple(planes["weights"]), planes["least"], tuple(planes["codes"]))
         symbols, table_size = tuple(data.get("symbols", ())), data.get("table_size", USUAL_TABLE_SIZE)
-        return Layout(data["name"], Format.parse(data["format"]), *sizes, pieces, symbols, table, table_size)
+        return Layout(data["name"], Format.parse(data["format"]), *sizes, pieces, symbols, table, table_size, planes)

@@ -10,7 +10,7 @@ from .errors import TmacError
 
 NAME = "kernels.json"
 WEIGHTS_NAME = "weights.safetensors"
-VERSION = 3  # the latest. A bundle has the least that its formats, and its attention, need.
+VERSION = 4  # the latest. A bundle has the least that its layouts, and its attention, need.
 _TEXT_SUFFIXES = ".h", ".py", ".pc", ".cmake", ".txt"
 
 

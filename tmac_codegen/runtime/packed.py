@@ -74,6 +74,8 @@ class Packed:
         layout, bits = self.layout, self.layout.format.bits
         if layout.table:
             return self._codes_by_table(layout.table)
+        if layout.planes:
+            return np.array(layout.planes.codes, np.uint8).take(self._field("codes"))
         if not layout.symbols:
             return self._field("codes")
         runs = np.zeros(max(layout.symbols) + 2, np.uint32)  # the last entry takes every -1

@@ -24,7 +24,7 @@ from .layout import Layout
 from .manifest import seal
 from .packed import Packed
 
-VERSION = 2  # the latest. A file has the least that its formats need.
+VERSION = 4  # the latest. A file has the least that its layouts need.
 LONGEST_INDEX = 100_000_000  # safetensors' own limit
 _LEAST_FOR_A_LAYER = 140  # bytes of the index, besides its name, which is there twice
 _TYPES = {"packed": ("U8", "u1"), "bias": ("F32", "<f4"), "order": ("I32", "<i4")}
@@ -56,7 +56,7 @@ class Writer:
         key = f"{layout.id:016x}"
         if key not in self.layouts:
             self.layouts[key] = layout.to_json()
-            self.version = max(self.version, layout.format.version)
+            self.version = max(self.version, layout.version)
         self.layers[name] = {"outputs": packed.outputs, "inputs": packed.inputs, "layout": key, "crc32": crc}
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import reals
 from .errors import TmacError
-from .formats import WHOLE_ROW, Format, Real, Zeros
+from .formats import SMALL_ENTRY, WHOLE_ROW, Format, Real, Zeros
 from .grids import NO_GRID, Grid
 
 
@@ -104,6 +104,8 @@ class QuantizedWeights:
             candidates.insert(0, "bfloat16")
         real = next(real for real in candidates if self._is_exact(real, kind))
         self.format = replace(outline, zeros=kind, offsets=offsets is not None, real=real)
+        if factors is not None and self._has_small_codebook():  # as NVFP4 has
+            self.format = replace(self.format, small_codebook=True)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -153,6 +155,7 @@ class QuantizedWeights:
         if (
             (other.bits, other.codebook, other.super_group) != (own.bits, own.codebook, own.super_group)
             or min(other.group or self.inputs, self.inputs) != min(self.group_size, self.inputs)
+            or (other.small_codebook and not self._has_small_codebook())
             or (own.offsets and not other.offsets)
             or (self.factors is not None and not other.factors)
             or (other.grid.values, other.grid.divisor) != (own.grid.values, own.grid.divisor)
@@ -169,6 +172,9 @@ class QuantizedWeights:
             and (not other.sub_odd or self._has_odd_subs())
             and (other.grid in (NO_GRID, own.grid) or not other.grid.fault(self.codes, own.bits))
         )
+
+    def _has_small_codebook(self) -> bool:
+        return self.codebook is not None and bool(np.abs(self.codebook).max() <= SMALL_ENTRY)
 
     def _has_odd_subs(self) -> bool:
         return all((values & 1).all() for values in (self.sub_scales, self.sub_offsets) if values is not None)

@@ -75,8 +75,12 @@ class Schedule(Tunable[Problem]):
         except TmacError:
             return False
 
-    def first_batch(self, format: Format) -> int | None:
-        """The batch from which it takes a format over, untuned. With None, it is used only if tuning finds it faster.
+    def leaves_to_lookup(self, format: Format) -> bool:
+        """Whether lookup decodes one token faster, if it can. Lookup's layouts then come before its own."""
+        return False
+
+    def first_batch(self, layout: Layout) -> int | None:
+        """The batch from which it takes a layout over, untuned. With None, it is used only if tuning finds it faster.
 
         `planning.registry.rank` has the rule. Lookup gives 0, so that any schedule that starts at 1 comes before it.
         """

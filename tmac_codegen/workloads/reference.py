@@ -100,13 +100,13 @@ class Sample:
         self._random = np.random.default_rng(seed)
         dense = self._random.standard_normal((min(workload.outputs, _DISTINCT_ROWS), workload.inputs), np.float32)
         format = workload.format
-        if format.grid or format.real_bits == 8:
+        if format.grid or format.real_bits == 8 or format.small_codebook:
             self._distinct = _random_weights(format, len(dense), workload.inputs, self._random)
         else:
             affine = replace(format, codebook=False) if format.codebook else format_name or format
             self._distinct = quantize(dense * np.float32(0.02), affine, search=False)
         if format.codebook:  # any will do, and these are ones that peers can run too
-            values = MXFP4.kvalues if format.real_bits == 8 else IQ4_NL.kvalues
+            values = MXFP4.kvalues if format.real_bits == 8 or format.small_codebook else IQ4_NL.kvalues
             self._distinct.codebook = np.array(values[:: 16 >> format.bits], np.float32)
             self._distinct.format = format
             if format.zeros == "constant":

@@ -5,7 +5,7 @@
 
 enum { ALIGNMENT = 64, HEADER_BYTES = 64, MAX_ROWS = 64, MAX_SPAN = 512, MAX_WIDTH = 1 << 24 };
 enum { CODES, SCALES, ZEROS, OFFSETS, SUB_SCALES, SUB_OFFSETS, CODEBOOK, SYMBOLS, FLAGS, FACTORS };
-enum { CODEBOOK_BIAS = 128 };
+enum { CODEBOOK_BIAS = 128, GRID_CODES = 16 };
 enum { FLOAT16, BFLOAT16, FLOAT32, E8M0, E4M3 };
 enum { CONSTANT, INTEGER, REAL };
 
@@ -27,6 +27,7 @@ typedef struct {
   const uint16_t *symbols; /* [count][run / symbol_run] */
   const int8_t *values; /* [2^bits], or NULL */
   int divisor;
+  const uint8_t *stored_pairs; /* on weighted planes, [count][run]: a code as it is stored without its flag, and above that with it */
 } grid;
 
 /* The place of an entry that starts with the first `length` levels of a key, whose others are 0. If there is none, -1. */
@@ -50,9 +51,18 @@ typedef struct {
   int run; /* codes in a symbol */
   const int32_t *symbols;
   int sub_odd, zero_is_fixed;
+  int least_entry, greatest_entry; /* of a codebook */
   const grid *grid; /* or NULL */
   spelling spelling;
+  const uint8_t *stored_codes, *own_codes; /* on weighted planes, from a format's code to its bits, and back */
 } layout;
+
+/* Four codes, each through one of those tables. */
+static inline uint32_t recoded(const uint8_t table[GRID_CODES], uint32_t four) {
+  uint32_t result = 0;
+  for (int shift = 0; shift < 32; shift += 8) result |= (uint32_t)table[four >> shift & (GRID_CODES - 1)] << shift;
+  return result;
+}
 
 typedef struct {
   uint64_t id;
@@ -189,4 +199,10 @@ static inline int check_packed(const tmac_layer *layer, const header *head, size
 static inline int same_text(const char *a, const char *b) {
   while (*a && *a == *b) a++, b++;
   return *a == *b;
+}
+
+static inline int answers_to(const entry *e, const char *format) {
+  const char *const *name = e->names;
+  while (*name && !same_text(*name, format)) name++;
+  return *name != 0;
 }

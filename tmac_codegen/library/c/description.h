@@ -25,6 +25,7 @@ typedef struct {
   int steps, own_bytes[LEVELS], span_bytes;
   text pieces, spelling; /* where their lists start */
   int spelling_is_inverted;
+  uint8_t own_codes[GRID_CODES];
 } description;
 
 static int take_name(text *t, const char *words, const char *const *names) {
@@ -77,6 +78,16 @@ static void measure_spelling(text *t, description *d) {
   }
 }
 
+/* Weighted planes. Their weights are for the kernels, and only the codes that they stand for matter here. */
+static void take_planes(text *t, description *d) {
+  d->layout.own_codes = 0;
+  if (!accept(t, ", \"planes\": {\"weights\": ")) return;
+  skip_value(t), expect(t, ", \"least\": "), accept(t, "-"), take_number(t, "", 0, 127), expect(t, ", \"codes\": [");
+  const int count = 1 << d->layout.bits;
+  for (int i = 0; i < GRID_CODES; i++) d->own_codes[i] = i < count ? (uint8_t)take_number(t, i ? ", " : "", 0, count - 1) : 0;
+  expect(t, "]}"), d->layout.own_codes = d->own_codes;
+}
+
 /* `like` is a layout of the same format. Returns whether the description makes sense. */
 static int measure(const tmac_stored *stored, const layout *like, description *d) {
   layout *l = &d->layout;
@@ -95,7 +106,7 @@ static int measure(const tmac_stored *stored, const layout *like, description *d
   } while (++l->piece_count < MOST_PIECES && accept(&t, ", "));
   expect(&t, "]"), measure_spelling(&t, d);
   if (accept(&t, ", \"table_size\": ")) take_number(&t, "", 1, 8); /* it moves no bit, and only kernels need it */
-  expect(&t, "}");
+  take_planes(&t, d), expect(&t, "}");
   const int64_t span_bytes = d->own_bytes[PER_SPAN] + (int64_t)d->steps * d->own_bytes[PER_STEP];
   const int64_t record_bytes = d->own_bytes[PER_RECORD] + l->spans * span_bytes;
   d->span_bytes = (int)span_bytes, l->record_bytes = (int)record_bytes, l->head_bytes = d->own_bytes[PER_BLOCK];

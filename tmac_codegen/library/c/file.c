@@ -8,7 +8,7 @@
 #include "sha256.h"
 #include "stored.h"
 
-enum { LATEST_VERSION = 2, MOST_KEYS = 16, LONGEST_KEY = 16, DEEPEST = 3 };
+enum { LATEST_VERSION = 4, MOST_KEYS = 16, LONGEST_KEY = 16, DEEPEST = 3 };
 
 typedef struct __attribute__((may_alias)) {
   const char *layouts, *layers, *tensors, *index_end; /* `layouts` is NULL unless the file is open */

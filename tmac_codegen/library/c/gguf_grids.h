@@ -1,4 +1,4 @@
-/* Between a GGUF block's items and the symbols of a layout with a table. Internal: pack_gguf.c uses it. */
+/* Between a GGUF block's items and a grid's layouts: the symbols of a table, or the codes of weighted planes. Internal: pack_gguf.c uses it. */
 #pragma once
 #include "catalogue.h"
 #include "gguf.h"
@@ -56,6 +56,59 @@ static void to_symbols(const layout *l, const tmac_gguf_type *type, lanes items[
       symbols[item][flag_bit(l, i) >> 3] |= up(flag_of(g->flag_run, items, (item * symbol_run + i) >> flag_shift), flag_bit(l, i) & 7);
 }
 
+/* Each code is looked up as it would be stored with either flag. That takes 16 codes of each lane at a time. */
+SPECIALISED void spell_codes(const layout *l, lanes items[ITEMS], int run) {
+  const grid *g = l->grid;
+  for (int first = 0; first < l->inputs; first += LANES) {
+    lanes square[LANES];
+    for (int part = 0; part < LANES / run; part++) {
+      const int at = first / run + part;
+      const lanes low = items[AT_PLACES + at], high = g->count > 256 ? items[AT_HIGH_PLACES + at] : splat(0);
+      const wide_lanes places = __builtin_convertvector(low, wide_lanes) | __builtin_convertvector(high, wide_lanes) << 8;
+#pragma clang loop unroll(full)
+      for (int lane = 0; lane < LANES; lane++)
+        __builtin_memcpy(lane_of(square + lane, part * run), g->stored_pairs + places[lane] * run, run);
+    }
+    transpose(square);
+#pragma clang loop unroll(full)
+    for (int i = 0; i < LANES; i++) {
+      const lanes flags = items[AT_FLAGS + (first + i) / 8], is_clear = (lanes)((flags & splat(1 << i % 8)) == 0);
+      items[AT_CODES + first + i] = (square[i] & is_clear) | (bits_of(square[i], 4, splat(15)) & ~is_clear);
+    }
+  }
+}
+
+/* The types with weighted planes have a flag for each code, and runs of 4 or 8. Codes keep bits above their own. */
+static void to_planes(const layout *l, lanes items[ITEMS]) {
+  if (l->grid->run == 8)
+    spell_codes(l, items, 8);
+  else
+    spell_codes(l, items, 4);
+}
+
+static void set_place(lanes items[ITEMS], int run, int lane, int place) {
+  *lane_of(items + AT_PLACES + run, lane) = (uint8_t)place, *lane_of(items + AT_HIGH_PLACES + run, lane) = (uint8_t)(place >> 8);
+}
+
+/* The inverse of to_planes, into flags that are 0. */
+static int from_planes(const layout *l, lanes items[ITEMS]) {
+  const grid *g = l->grid;
+  const int flag_bit = l->bits - 1;
+  for (int run = 0; run < l->inputs / g->run; run++)
+    for (int lane = 0; lane < LANES; lane++) {
+      uint64_t key = 0;
+      for (int i = 0, input = run * g->run; i < g->run; i++, input++) {
+        const int code = l->own_codes[items[AT_CODES + input][lane]];
+        key |= (uint64_t)(code & ((1 << flag_bit) - 1)) << (60 - 4 * i);
+        *lane_of(items + AT_FLAGS + input / 8, lane) |= (uint8_t)(code >> flag_bit << input % 8);
+      }
+      const int place = find_entry(g, key, g->run);
+      if (place < 0) return TMAC_ERROR_VALUE;
+      set_place(items, run, lane, place);
+    }
+  return TMAC_OK;
+}
+
 /* The place of the entry that a run's symbols spell in one lane, or -1. */
 static int place_of(const grid *g, const spelling *table, const symbol *symbols, int lane) {
   uint64_t key = 0;
@@ -83,7 +136,7 @@ static int from_symbols(const layout *l, const tmac_gguf_type *type, symbol *sym
     for (int lane = 0; lane < LANES; lane++) {
       const int place = place_of(g, &table, symbols + run * (g->run / g->symbol_run), lane);
       if (place < 0) return TMAC_ERROR_VALUE;
-      *lane_of(items + AT_PLACES + run, lane) = (uint8_t)place, *lane_of(items + AT_HIGH_PLACES + run, lane) = (uint8_t)(place >> 8);
+      set_place(items, run, lane, place);
       for (int i = 0; !type->has_places && i < g->run; i++)
         *lane_of(items + AT_CODES + run * g->run + i, lane) = g->keys[place] >> (60 - 4 * i) & 15;
     }

@@ -44,9 +44,7 @@ int tmac_find(const char *format, int64_t outputs, int64_t inputs, int threads, 
     return TMAC_ERROR_ARGUMENT;
   int error = TMAC_ERROR_FORMAT;
   for (const entry *found = tmac_entries; found < tmac_entries + tmac_entry_count; found++) {
-    const char *const *name = found->names;
-    while (*name && !same_text(*name, format)) name++;
-    if (!*name) continue;
+    if (!answers_to(found, format)) continue;
     error = TMAC_ERROR_CPU;
     if (tmac_cpu_features(found->features) != found->features) continue;
     layer->outputs = outputs, layer->inputs = inputs, layer->threads = threads;

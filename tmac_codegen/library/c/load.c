@@ -105,7 +105,7 @@ static int repack(const tmac_layer *layer, const tmac_stored *stored, uint8_t *r
 }
 
 static int is_for(const tmac_layer *layer, const tmac_stored *stored) {
-  return layer->outputs == stored->outputs && layer->inputs == stored->inputs && same_text(format_of(layer), stored->format);
+  return layer->outputs == stored->outputs && layer->inputs == stored->inputs && answers_to(layer->internal[ENTRY], stored->format);
 }
 
 static int has_layout_of(const tmac_layer *layer, const tmac_stored *stored) {

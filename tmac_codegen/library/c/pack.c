@@ -47,6 +47,7 @@ static int put_codes(const layout *l, const piece *p, const strip *s, uint8_t *o
     else
       for (int i = first; i < s->count; i++) four |= (uint32_t)s->codes[i] << 8 * (i - first);
     seen |= four;
+    if (l->stored_codes) four = recoded(l->stored_codes, four);
     const int32_t place = p->row_at[row] + p->item_at[first / 4];
     if (!p->planes)
       *(loose_u32 *)(out + (place >> 3)) |= (four >> p->first_bit & 0x01010101u * ((1 << p->bits) - 1)) << (place & 7);
@@ -63,6 +64,10 @@ static int put_codes(const layout *l, const piece *p, const strip *s, uint8_t *o
 /* Which of `count` whole numbers from `lowest` the value is, or -1. */
 static int whole(float value, int lowest, int count) {
   return value >= (float)lowest && value < (float)(lowest + count) && value == (float)(int)value ? (int)value - lowest : -1;
+}
+
+static int entry_of(const layout *l, float value) {
+  return value < (float)l->least_entry || value > (float)l->greatest_entry ? -1 : whole(value, -CODEBOOK_BIAS, 256);
 }
 
 /* An item's bits as the layout stores them, or -1 if it can't. */
@@ -82,7 +87,7 @@ static int64_t stored(const layout *l, int field, const strip *s, int item) {
     }
     return l->symbols[index];
   }
-  if (field == CODEBOOK) return s->codebook ? whole(s->codebook[item], -CODEBOOK_BIAS, 256) : -1;
+  if (field == CODEBOOK) return s->codebook ? entry_of(l, s->codebook[item]) : -1;
   if (field == FACTORS) return s->factor - s->factor == 0 ? (int64_t)to_real(FLOAT32, s->factor) : -1;
   const float value = field == SCALES ? s->scale : field == ZEROS ? s->zero : s->offset;
   if (field == ZEROS && l->zeros == INTEGER) return whole(value, 0, 1 << l->bits);

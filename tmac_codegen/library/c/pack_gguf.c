@@ -248,6 +248,7 @@ static int pack_records(const packing *job, int64_t first, int count) {
     prefetch(out.starts[LANES - 1], record_bytes + row * ahead, ahead);
     tmac_gguf_split(job->type, sources, items);
     if (has_table(l)) to_symbols(l, job->type, items, symbols);
+    if (l->stored_codes) to_planes(l, items);
     for (const piece *p = l->pieces; p < l->pieces + l->piece_count; p++)
       for (int share = 0; !p->per_block && share < shares; share++)
         if (put_piece(&out, l, p, row, share, job->type, items, symbols)) return TMAC_ERROR_VALUE;
@@ -391,6 +392,7 @@ static int get_share(const sources *in, const layout *l, int row, int share, con
     }
   }
   if (has_table(l)) return get_table_symbols(in, l, row, type, items);
+  if (l->own_codes) return from_planes(l, items);
   return l->spelling.run ? get_symbols(in, l, row, items + AT_CODES + share * l->inputs) : TMAC_OK;
 }
 

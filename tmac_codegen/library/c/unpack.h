@@ -80,6 +80,7 @@ static inline void get_plain_codes(const cursor *c, int first, int count, uint8_
         fours[i] |= ((start[at >> 3] >> (at & 7) & 15) * 0x00204081u & 0x01010101) << (p->first_bit + bit);
       }
   }
+  for (int i = 0; c->layout->own_codes && i < length; i++) fours[i] = recoded(c->layout->own_codes, fours[i]);
   for (int i = 0; i < count; i++) codes[i] = ((const uint8_t *)fours)[i];
 }
 

@@ -12,6 +12,7 @@ from ...definitions.dot import times
 from ...definitions.types import Expr, Statement, Tensor
 from ...layouts.codes16 import grouped_codes16
 from ...layouts.narrow_planes import narrow_planes
+from ...layouts.ternary import RUN, ternary16
 from ...runtime.layout import Layout
 from .. import meanings, portable
 from ..instruction import Instruction, constant_bytes, load, named, repeated, settled, splat, store
@@ -74,13 +75,59 @@ def lookup(layout: Layout, steps: int, tokens: int) -> Instruction:
                 entries = _intrinsic("uint8x16", "tbl2", load(tables, start, 16), load(tables, start + 16, 16), index)
                 totals[key] = yield from named(_sums(totals.get(key), entries))
         for token, half in itertools.product(range(tokens), (0, 1)):
-            total, *planes = (totals[token, half, plane] for plane in range(bits))
-            for plane, found in enumerate(planes, 1):
-                # Were the weight in sight, LLVM would shift and add, and not multiply-add.
-                total += found * settled(splat(1 << plane, "uint16", 8))
-            yield load(sums, 16 * token + 8 * half, 8) + total
+            # Were a weight in sight, LLVM would shift and add, and not multiply-add.
+            found = ((totals[token, half, plane], weight) for plane, weight in enumerate(layout.plane_weights))
+            first, *rest = (each if by == 1 else each * settled(splat(by, "uint16", 8)) for each, by in found)
+            yield load(sums, 16 * token + 8 * half, 8) + sum(rest, first)
 
     return meanings.lookup("neon_lookup", layout, code, sum_bits=16, steps=steps, tokens=tokens)
+
+
+@functools.cache
+def ternary_lookup(layout: Layout, steps: int, tokens: int) -> Instruction:
+    """One step. A widening multiply-add applies a triple's sign, and a flag is the fifth bit of the singles' index."""
+    runs, flag_run = layout.step // RUN, layout.format.grid.flag_run
+
+    def code(sums: Tensor, tables: Tensor, *stored: Tensor) -> Iterator[Expr | Statement]:
+        def nibbles(piece: int, item: int) -> Expr:
+            both = load(stored[piece], 16 * (item // 2), 16)
+            return both >> splat(4, "uint8", 16) if item % 2 else both & splat(15, "uint8", 16)
+
+        def ones_where_set(number: int, item: int) -> Expr:
+            piece = [*layout.pieces_of("symbols"), *layout.pieces_of("flags")][number]
+            masks = constant_bytes([1 << piece.locate(8, row, item)[1] for row in range(16)], 0, 16)
+            bits = repeated(load(stored[number], 0, piece.nbytes), 16) & settled(masks)
+            return settled(
+                tirx.Select(tirx.NE(bits, splat(0, "uint8", 16)), *(splat(n, "uint8", 16) for n in (255, 0)))
+            )
+
+        def add(run: int, parts: Sequence[int], index: Expr, sign: Expr | None) -> Iterator[Statement]:
+            for token in range(tokens):
+                start = (token * runs + run) * int(tables.shape[-1])
+                sources = (tirx.reinterpret("uint8x16", load(tables, start + 16 * part, 16)) for part in parts)
+                entries = yield from named(_intrinsic("int8x16", f"tbl{len(parts)}", *sources, index))
+                for half in (0, 1):
+                    own = _half(entries, half)
+                    wide = (
+                        own.astype("int16x8")
+                        if sign is None
+                        else _intrinsic("int16x8", "smull", own, _half(sign, half))
+                    )
+                    totals[token, half] = yield from named(settled(totals[token, half] + wide))
+
+        totals = {key: load(sums, 16 * key[0] + 8 * key[1], 8) for key in itertools.product(range(tokens), (0, 1))}
+        for run in range(runs):
+            for half in (0, 1):
+                sign = ones_where_set(2, 2 * run + half) | splat(1, "uint8", 16)
+                sign = yield from named(tirx.reinterpret("int8x16", sign))
+                yield from add(run, [half], (yield from named(nibbles(0, 2 * run + half))), sign)
+            index = nibbles(1, run)
+            if flag_run:
+                index |= ones_where_set(3, run * RUN // flag_run) & splat(16, "uint8", 16)
+            yield from add(run, [2, 3] if flag_run else [2], (yield from named(index)), None)
+        yield from totals.values()
+
+    return meanings.lookup("neon_ternary_lookup", layout, code, sum_bits=16, tokens=tokens)
 
 
 def _look_up_sized(tables: Tensor, start: int, entries: int, index: Expr) -> Expr:
@@ -196,5 +243,6 @@ NEON = Machine(
         has_bit_fields=True,
     ),
 )
+NEON_TERNARY = replace(NEON, lookup=Lookup(ternary16, ternary_lookup, None, sum_bits=16))
 DOTPROD = replace(NEON, dot=replace(NEON.dot, instruction=multiply_step(sdot)))
 I8MM = replace(DOTPROD, matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2))

@@ -38,13 +38,13 @@ def lookup(layout: Layout, steps: int = 1, tokens: int = 1) -> Instruction:
 
     def code(sums: Tensor, tables: Tensor, codes: Tensor) -> Iterator[Expr]:
         total = load(sums, 0, 32)
-        for plane, half in itertools.product(range(layout.format.bits), (0, 1)):
+        for (plane, weight), half in itertools.product(enumerate(layout.plane_weights), (0, 1)):
             both = load(codes, 32 * plane, 32)
             index = both >> splat(4, "uint8", 32) | splat(16, "uint8", 32) if half else both & splat(15, "uint8", 32)
             entries = vrgather(load(tables, 0, 32), index)
             # Were the weight in sight, LLVM would shift and add, and not multiply-add.
-            weight = settled(splat(1 << plane, "uint8", 32)) if plane else splat(1, "uint8", 32)
-            total += entries.astype("uint16x32") * weight.astype("uint16x32")
+            factor = settled(splat(weight, "uint8", 32)) if weight != 1 else splat(1, "uint8", 32)
+            total += entries.astype("uint16x32") * factor.astype("uint16x32")
         yield total
 
     return meanings.lookup("riscv_lookup", layout, code, sum_bits=16)

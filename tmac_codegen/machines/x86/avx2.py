@@ -1,8 +1,9 @@
 """AVX2, and AVX-VNNI. Shuffles and interleaves work within each 16-byte half of a vector."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,13 @@ from tvm import tirx
 
 from ...definitions.arithmetic import Arithmetic
 from ...definitions.dot import times, widened
-from ...definitions.types import Expr, Tensor
+from ...definitions.types import Expr, Statement, Tensor
 from ...layouts.codes16 import grouped_codes16
 from ...layouts.planes32 import planes32, row_in
-from ...runtime.layout import Layout
+from ...layouts.ternary import RUN, ternary32
+from ...runtime.layout import Layout, Piece
 from .. import meanings, portable
-from ..instruction import Instruction, as_words, constant_bytes, load, repeated, settled, splat
+from ..instruction import Instruction, as_words, constant_bytes, load, named, repeated, settled, splat
 from ..machine import Dot, LongLookup, Lookup, Machine
 
 
@@ -76,43 +78,99 @@ def tables_by_packing(count: int, packssdw: str, packuswb: str) -> Instruction:
 
 @functools.cache
 def lookup(layout: Layout, steps: int = 1, tokens: int = 1) -> Instruction:
-    """One step of one token. No product saturates: the largest is (4 + 8) · 255."""
-    pairs, odd = divmod(layout.format.bits, 2)
+    """One step of one token. No product saturates, as two planes' weights add up to under 128."""
+    (pairs, odd), weights = divmod(layout.format.bits, 2), layout.plane_weights
 
     def code(sums: Tensor, tables: Tensor, *pieces: Tensor) -> Iterator[Expr]:
         def entries(codes: Expr) -> list[Expr]:
             indices = codes & splat(15, "uint8", 32), codes >> splat(4, "uint8", 32)
             return [vpshufb(load(tables, 16 * half, 16), indices[half]) for half in (0, 1)]
 
-        def weighted(entries: Expr, weights: int) -> Expr:
-            return tirx.reinterpret("uint16x16", vpmaddubsw(entries, splat(weights, "int16", 16)))
+        def weighted(entries: Expr, even: int, odd: int) -> Expr:
+            return tirx.reinterpret("uint16x16", vpmaddubsw(entries, splat(even | odd << 8, "int16", 16)))
 
         for vector in (0, 1):
             total = load(sums, 16 * vector, 16)
             for pair in range(pairs):
                 low, high = entries(load(pieces[0], (vector * pairs + pair) * 32, 32))
-                total = settled(total + (weighted(low, 0x0201 << 2 * pair) + weighted(high, 0x0201 << 2 * pair)))
+                both = weights[2 * pair : 2 * pair + 2]
+                total = settled(total + (weighted(low, *both) + weighted(high, *both)))
             if odd:
-                low, high = entries(load(pieces[-1], 0, 32))
-                total = settled(total + weighted(vpunpck(low, high, vector), 0x0101 << 2 * pairs))
+                low, high = map(settled, entries(load(pieces[-1], 0, 32)))  # or LLVM looks up again for each vector
+                total = settled(total + weighted(vpunpck(low, high, vector), weights[-1], weights[-1]))
             yield total
 
     return meanings.lookup("avx2_lookup", layout, code, sum_bits=16, row_in=row_in)
 
 
-def _widen(wide: Tensor, sums: Tensor) -> Iterator[Expr]:
-    for start in (0, 16):
-        for high in (0, 1):
-            yield tirx.reinterpret("int32x8", vpunpck(load(sums, start, 16), splat(0, "uint16", 16), high))
+def _at_top(piece: Piece, stored: Tensor) -> Generator[Statement, None, list[Expr]]:
+    """For each item of a piece of single bits, a vector whose bytes have the rows' bits at the top, and aren't 0."""
+    count, one = piece.extent("item"), splat(1, "uint8", 32)
+    words = tirx.reinterpret("uint32x8", repeated(load(stored, 0, piece.nbytes), 32))
+    shifts = [tirx.const(8 - count * (1 + lane // count), "uint32") for lane in range(8)]
+    bits = yield from named(tirx.reinterpret("uint8x32", words << tirx.Shuffle(shifts, list(range(8)))))
+    found = [bits | one]
+    for _ in range(1, count):  # a bit that is set after the first doubling never reaches the top
+        doubled = settled(bits + bits)
+        bits = yield from named(doubled | one if len(found) == 1 else doubled)
+        found.append(bits)
+    return found[::-1]
 
 
-WIDEN = Instruction(
-    "avx2_widen",
-    {"wide": ((32,), "int32"), "sums": ((32,), "uint16")},
-    meaning=lambda sums, row: sums[row_in(row)].astype("int32"),
-    code=_widen,
-    axes=("row",),
-)
+@functools.cache
+def ternary_lookup(layout: Layout, steps: int, tokens: int) -> Instruction:
+    """One step. Entries are widened two vectors at a time: a run's two triples, or two runs' singles."""
+    runs, flag_run = layout.step // RUN, layout.format.grid.flag_run
+
+    def code(sums: Tensor, tables: Tensor, *stored: Tensor) -> Iterator[Expr | Statement]:
+        def look_up(token: int, run: int, part: int, index: Expr) -> Expr:
+            start = (token * runs + run) * int(tables.shape[-1]) + 16 * part
+            return tirx.reinterpret("int8x32", vpshufb(tirx.reinterpret("uint8x16", load(tables, start, 16)), index))
+
+        def triple(token: int, number: int, index: Expr) -> Expr:
+            entries, sign = look_up(token, *divmod(number, 2), index), tirx.reinterpret("int8x32", signs[number])
+            return tirx.call_llvm_pure_intrin("int8x32", "llvm.x86.avx2.psign.b", entries, sign)
+
+        def singles(token: int, run: int, index: Expr) -> Expr:
+            if not flag_run:
+                return look_up(token, run, 2, index)
+            is_set = tirx.reinterpret("int8x32", flags[run * RUN // flag_run]) < splat(0, "int8", 32)
+            return tirx.Select(is_set, look_up(token, run, 3, index), look_up(token, run, 2, index))
+
+        signs = yield from _at_top(layout.pieces_of("symbols")[2], stored[2])
+        flags = (yield from _at_top(layout.pieces_of("flags")[0], stored[3])) if flag_run else []
+        totals = {key: load(sums, 32 * key[0] + 16 * key[1], 16) for key in itertools.product(range(tokens), (0, 1))}
+        vectors = [(triple, stored[0], run) for run in reversed(range(runs))]
+        for found, piece, number in vectors + [(singles, stored[1], pair) for pair in range(runs // 2)]:
+            both = load(piece, 32 * number, 32)
+            low = yield from named(both & splat(15, "uint8", 32))
+            high = yield from named(both >> splat(4, "uint8", 32))
+            for token in range(tokens):
+                first = yield from named(found(token, 2 * number, low))
+                second = yield from named(found(token, 2 * number + 1, high))
+                for half in (0, 1):
+                    added = vpmaddubsw(splat(1, "uint8", 32), vpunpck(first, second, half))
+                    totals[token, half] = yield from named(settled(totals[token, half] + added))
+        yield from totals.values()
+
+    return meanings.lookup("avx2_ternary_lookup", layout, code, sum_bits=16, tokens=tokens, row_in=row_in)
+
+
+def widen(dtype: str) -> Instruction:
+    def code(wide: Tensor, sums: Tensor) -> Iterator[Expr]:
+        for start, high in itertools.product((0, 16), (0, 1)):
+            narrow = load(sums, start, 16)
+            above = narrow >> splat(15, dtype, 16) if dtype == "int16" else splat(0, dtype, 16)
+            yield tirx.reinterpret("int32x8", vpunpck(narrow, above, high))
+
+    def meaning(sums: Tensor, row: Expr) -> Expr:
+        return sums[row_in(row)].astype("int32")
+
+    operands = {"wide": ((32,), "int32"), "sums": ((32,), dtype)}
+    return Instruction(f"avx2_widen_{dtype}", operands, meaning, code, axes=("row",))
+
+
+WIDEN = widen("uint16")
 
 
 def _weigh_sums(scaled: Tensor, sums: Tensor, sub_scales: Tensor) -> Iterator[Expr]:
@@ -255,6 +313,10 @@ AVX2 = Machine(
         long_lookup=LongLookup("avx2_long_lookup", _look_up_long, lanes=32, most_entries=128),
     ),
     weigh_totals=meanings.weigh_totals("avx2_weigh_totals", 16, 2, _weigh_totals),
+)
+AVX2_TERNARY = replace(
+    AVX2,
+    lookup=Lookup(ternary32, ternary_lookup, None, 16, slot_of=row_in, widen=widen("int16"), weigh_sums=WEIGH_SUMS),
 )
 AVX_VNNI = replace(
     AVX2,

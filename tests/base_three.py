@@ -1,16 +1,15 @@
-"""Ternary weights in 5 bits for each three, where two bits each would take 6.
+"""A schedule that brings a layout with `symbols`, and a definition and an instruction of its own, as users' may.
 
-Three weights are a number from -13 to 13 in balanced base 3. Its magnitude, a nibble, indexes a table of 14 sums of
-three activations, and its sign is a bit. A step of 24 inputs has four vectors of magnitudes, and one of signs.
-Weights with a code of 3 can't be packed.
-
-    tmac bench TQ2_0:4096x4096 --target avx2 --schedule avx2-lookup,examples/schedules/base_three.py
+Three ternary weights are a number from -13 to 13. Its magnitude, a nibble, indexes a table of 14 sums of three
+activations, and its sign is a bit. Weights with a code of 3 can't be packed.
 """
 
 import itertools
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
-import signed_tables
 from tvm import te, tirx
 
 from tmac_codegen import Format, TmacError
@@ -26,6 +25,7 @@ from tmac_codegen.runtime.layout import Layout, Piece, digits
 from tmac_codegen.schedule import Schedule
 from tmac_codegen.targets import with_feature
 
+signed_tables = SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "examples/schedules/signed_tables.py"))
 FORMAT = Format.parse("TQ2_0")
 ROWS = "row/8:2 row/16:2 row/1:8"  # interleaving two vectors' halves leaves the rows in order
 
