@@ -13,6 +13,7 @@ from ..llama_cpp import running
 from ..runtime.errors import TmacError
 
 _SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+_WIDE = " wide "  # comes before the workloads of a library that may spend memory
 
 
 def variables(request: str) -> None:
@@ -30,13 +31,15 @@ def kernels(path: str, listed: str) -> None:
     """For llama_cpp/c/kernels_on_demand.c."""
     from . import printing
 
-    workloads = listed.split()
+    workloads, is_wide = listed.removeprefix(_WIDE).split(), listed.startswith(_WIDE)
     types = ", ".join(dict.fromkeys(workload.partition(":")[0] for workload in workloads))
     print(f"tmac: building this CPU's kernels for {types}. They are kept for the next run.", file=sys.stderr)
     try:
         with printing.bar() as bar:
             task = bar.add_task("Building kernels", total=None, note="")
-            running.write_kernels(workloads, Path(path), lambda done, of: bar.update(task, completed=done, total=of))
+            running.write_kernels(
+                workloads, is_wide, Path(path), lambda done, of: bar.update(task, completed=done, total=of)
+            )
     except (TmacError, OSError, MemoryError) as error:
         print(f"tmac: the kernels could not be built: {error}", file=sys.stderr)
 

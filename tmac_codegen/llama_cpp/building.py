@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..compiler import toolchain
+from ..library.initialisers import braces
 from ..library.sources import c_source, with_prefix
 from ..runtime.errors import TmacError
 from ..runtime.manifest import WEIGHTS_NAME, library_names
 from ..storage.cache import cached
 from ..storage.home import digest
 from ..targets import Target
+from .widening import Widening
 
 _SOURCES = Path(__file__).parent / "c"
 _NEEDED = {
@@ -46,14 +48,16 @@ def exported_plugin(archive: bytes, target: Target, prefix: str, stored_tensors:
     """With a bundle's kernels linked in."""
     generated = {
         "stored_tensors.h": "\n".join(stored_tensors),
+        "widenings.h": "",
         "kernels_digest.h": f'#define KERNELS_DIGEST "{digest(archive)}"\n',
     }
     return _plugin(target, prefix, ["kernels_linked.c"], generated, [archive])
 
 
-def on_demand_plugin(types: Sequence[str], target: Target) -> bytes:
+def on_demand_plugin(types: Sequence[str], widenings: Iterable[Widening], target: Target) -> bytes:
     """It takes matrices of these GGUF types, and has their kernels built as a model loads."""
     generated = {"stored_tensors.h": "", "served_types.h": ", ".join(map(json.dumps, types))}
+    generated["widenings.h"] = "".join(f"{braces(json.dumps(name), *rest)}," for name, *rest in widenings)
     builder = "builder_windows.c" if target.system == "windows" else "builder_posix.c"
     return _plugin(target, "tmac", ["kernels_on_demand.c", builder], generated, [])
 

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -38,6 +39,7 @@ def launch(command: Sequence[str], bundle: str | None, memory: float | None) -> 
         variables = (OFF_METAL if keeps_prompts_on_the_cpu(command, variables) else {}) | variables | answer
         models = (Path(word.removeprefix("--model=")).absolute() for word in command if word.lower().endswith(".gguf"))
         variables[FOR_BUILDER + MODELS] = json.dumps([*map(str, models)][:_MOST_MODELS])
+        variables["TMAC_RUN_CONTEXT"] = context_asked_for(command, variables)
     try:
         return _start(command, variables)
     except OSError as error:
@@ -49,6 +51,12 @@ def keeps_prompts_on_the_cpu(command: Sequence[str], variables: dict[str, str]) 
     """Whether llama.cpp is told to, for the weights that are in the CPU's memory."""
     line = f" {' '.join(command)} "
     return variables.get("LLAMA_ARG_DEVICE") == "none" or any(option in line for option in _ON_THE_CPU)
+
+
+def context_asked_for(command: Sequence[str], variables: dict[str, str]) -> str:
+    """In tokens, or nothing if the command leaves it to the model. The last word on it wins, as in llama.cpp."""
+    line = f" -c {variables.get('LLAMA_ARG_CTX_SIZE', '')} {' '.join(command)} "
+    return str(["", *re.findall(r" (?:-c|--ctx[-_]size) ([0-9]{1,9})(?= )", line)][-1])
 
 
 if sys.platform == "win32":

@@ -27,6 +27,7 @@ from ..targets import Target, find_target
 from ..workloads import Workload
 from ..workloads.attention import PREFIX, Attention
 from .launching import FOR_BUILDER, MODELS
+from .widening import COMPACT, WIDE, widenings
 
 _MEMORY = "TMAC_RUN_MEMORY"
 # The builder gets these variables as they are now, and none of the program's.
@@ -55,6 +56,7 @@ def variables(bundle: PathLike | None, memory: float | None) -> dict[str, str]:
         if not plugin:
             plugin = _on_demand_plugin(find_target("host"), memory)
             found = {"TMAC_RUN_FOLDER": str(plugin.parent), "TMAC_RUN_PYTHON": sys.executable} | _for_builder(memory)
+            found["TMAC_RUN_SPENDS"] = "" if memory else "1"
         return found | (_preloading(plugin) if sys.platform == "linux" else _as_backend(plugin))
     except (TmacError, OSError) as error:  # such as a CPU that has no kernels
         raise Unavailable(str(error)) from None
@@ -99,7 +101,7 @@ def _preloadable(plugin: Path) -> Path:
     raise TmacError(f"{plugin} can't be preloaded, as its path has a space or a colon: move the bundle, or TMAC_HOME")
 
 
-def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int, int], object]) -> None:
+def write_kernels(workloads: Sequence[str], is_wide: bool, path: Path, progress: Callable[[int, int], object]) -> None:
     """A checked library for this CPU, and then its CRC, which c/kernels_on_demand.c checks before loading it."""
     from ..devices.checking import verify
     from ..library.catalogue import Catalogue
@@ -108,7 +110,7 @@ def write_kernels(workloads: Sequence[str], path: Path, progress: Callable[[int,
     from ..planning.attention import attention_entries
 
     target = find_target("host")
-    wanted = registry.Wanted(memory=float(memory) if (memory := os.environ.get(_MEMORY)) else None)
+    wanted = registry.Wanted(memory=float(os.environ.get(_MEMORY) or (WIDE if is_wide else COMPACT)))
     (known,) = choosing.winners([target])
     layers = [Workload.parse(text) for text in workloads if not text.startswith(PREFIX)]
     more_layers, heads = _foreseen(layers, target)
@@ -163,7 +165,8 @@ def _build_plugin(target: Target) -> bytes:
         except TmacError:
             return False
 
-    return on_demand_plugin([name for name in GGUF_TYPES if has_kernels(name)], target)
+    types = [name for name in GGUF_TYPES if has_kernels(name)]
+    return on_demand_plugin(types, widenings(types, target), target)
 
 
 def _plugin_of(bundle: Path) -> Path:

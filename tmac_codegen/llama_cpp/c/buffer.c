@@ -200,6 +200,7 @@ static void *allocate(void *type, size_t size) {
 
 static size_t allocated_size(void *, tensor *t) {
   weights w = {.tensor = t};
+  plan_spending(current_load());
   return (size_t)most((int64_t)ggml.nbytes(t), find_layers(&w, current_load()) ? (int64_t)packed_bytes(&w) : 0);
 }
 

@@ -12,9 +12,11 @@
 #define LIBRARY_NAME "/%08x.so"
 #endif
 
+#define WIDE " wide" /* comes before the workloads of a library whose layouts may be of any size */
+
 typedef struct library {
   char *workloads; /* " Q4_K:4096x4096 Q6_K:1024x4096 " */
-  bool loaded;
+  bool loaded, is_wide;
   kernels calls;
   struct library *next;
 } library;
@@ -38,8 +40,9 @@ static line workload_of(const tensor *w, const char *format) {
 
 /* Those of every matrix that we accepted, and `w`'s. A true format is likely to be that of the others of its type. */
 static char *wanted_workloads(const tensor *w, const char *format, const load *model) {
-  char *all = needed(calloc(model->count + 1, LONGEST_WORKLOAD));
-  *all = ' ';
+  char *all = needed(calloc(model->count + 2, LONGEST_WORKLOAD));
+  const char *start = is_wide(model, w) ? WIDE " " : " ";
+  memcpy(all, start, strlen(start));
   for (size_t i = 0; i <= model->count; i++) {
     const offer *o = i < model->count ? &model->offers[i] : NULL;
     if (o && !(o->multiplied && (o->fate == AWAITED || is_slower(o->fate)))) continue; /* so a verdict leads to no new build */
@@ -89,9 +92,10 @@ static bool serves(const library *each, const tensor *w, const char *format) {
 const kernels *kernels_for(const tensor *w, const char *format, const load *model) {
   begin_turn();
   library **place = &libraries;
-  while (*place && !serves(*place, w, format)) place = &(*place)->next;
+  while (*place && !((*place)->is_wide == is_wide(model, w) && serves(*place, w, format))) place = &(*place)->next;
   if (!*place) {
     library *fresh = *place = needed(calloc(1, sizeof *fresh));
+    fresh->is_wide = is_wide(model, w);
     fresh->workloads = wanted_workloads(w, format, model);
     fresh->loaded = load_kernels(fresh->workloads, &fresh->calls);
   }

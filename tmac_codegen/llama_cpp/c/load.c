@@ -73,7 +73,7 @@ static bool is_offer_of(const offer *o, const tensor *t) {
   return m->type == t->type && !memcmp(m->ne, t->ne, sizeof t->ne) && (!*m->name || !strcmp(m->name, t->name));
 }
 
-static offer *find_offer(const load *model, const tensor *t) {
+offer *find_offer(const load *model, const tensor *t) {
   for (size_t i = 0; i < model->count; i++)
     if (is_offer_of(&model->offers[i], t)) return &model->offers[i];
   return NULL;

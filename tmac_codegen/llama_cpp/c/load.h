@@ -20,6 +20,7 @@ typedef struct {
   bool multiplied; /* false for an embedding that is not also the output matrix */
   void *stock_type; /* of the buffer that it would be in without us */
   fate fate;
+  int64_t added_bytes; /* by a wide layout, if it is to have one */
 } offer;
 
 typedef struct load {
@@ -30,7 +31,7 @@ typedef struct load {
   const char *target;             /* of the kernels in use */
   const struct kernels *on_trial; /* if this is a trial's load, the kernels that it tries */
   uintptr_t thread;
-  bool has_buffer;
+  bool has_buffer, has_planned, has_spent;
   atomic_bool reported;
   struct load *next;
 } load;
@@ -45,10 +46,15 @@ void free_load(load *model);
 
 bool accept_offer(const tensor *op); /* of its first source */
 bool is_multiplied(const load *model, const tensor *t);
+offer *find_offer(const load *model, const tensor *t);    /* or NULL */
 offer *awaited_offer(const load *model, const tensor *t); /* or NULL */
 bool can_change_buffers(const tensor *t);
 void settle(load *model, const tensor *t, fate fate);
 void note_stock_weights(const tensor *t); /* that an operation reads from another buffer than ours */
+
+/* In spending.c. The plan is made once, after the last offer. */
+void plan_spending(load *model);
+bool is_wide(const load *model, const tensor *t); /* whether its kernels are in the library of wide layouts */
 
 /* In race_products.c: by the verdict on a type, if it has one yet. */
 fate fate_so_far(int type, void *stock_type);

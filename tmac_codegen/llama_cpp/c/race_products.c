@@ -87,14 +87,14 @@ static verdict hold(meeting *held, const void *given) {
   return found;
 }
 
-static line name_of_race(const char *format, void *stock_type) {
+static line name_of_race(const char *format, bool is_widened, void *stock_type) {
   line name = {0};
-  add(&name, "our %s, against llama.cpp's in %s", format, ggml.backend_buft_name(stock_type));
+  add(&name, "our %s%s, against llama.cpp's in %s", is_widened ? "wide " : "", format, ggml.backend_buft_name(stock_type));
   return name;
 }
 
 fate race_products(const weights *w, const char *blocks, void *stock_type) {
-  const line name = name_of_race(w->format, stock_type);
+  const line name = name_of_race(w->format, w->is_widened, stock_type);
   return fate_after(verdict_on(name.text, hold, &(subject){.w = w, .blocks = blocks, .stock_type = stock_type}));
 }
 
@@ -110,6 +110,6 @@ void race_matrix_unit(weights *w, const char *blocks) {
 }
 
 fate fate_so_far(int type, void *stock_type) {
-  const line name = name_of_race(name_of(type).text, stock_type);
+  const line name = name_of_race(name_of(type).text, false, stock_type);
   return fate_after(verdict_so_far(name.text));
 }

@@ -39,19 +39,21 @@ void report_if_projector(const tensor *t) {
 
 void report(load *model) {
   if (!model->count || atomic_exchange(&model->reported, true)) return;
-  double bytes[FATES][MOST_TYPES] = {{0}}, total = 0, ours = 0, mapped = 0;
+  double bytes[FATES][MOST_TYPES] = {{0}}, total = 0, ours = 0, mapped = 0, spent = 0;
   for (const offer *each = model->offers; each < model->offers + model->count; each++) {
     const double size = each->multiplied ? (double)ggml.nbytes(&each->matrix) : 0;
     bytes[each->fate][each->matrix.type] += size;
     total += size;
     if (each->fate <= MAPPED) ours += size;
     if (each->fate == MAPPED) mapped += size;
+    if (each->fate == PACKED) spent += (double)each->added_bytes;
   }
   if (!total) return report_no_offers();
   line text = {0};
   add(&text, "%.1f%% of the bytes of the %s matrices run on its %s%skernels", 100 * ours / total,
       any_gpu() ? "CPU's" : "model's", ours ? model->target : "", ours ? " " : "");
   if (mapped) add(&text, ", and %.1f%% are mapped from the bundle", 100 * mapped / total);
+  if (spent) add(&text, ", which spend %.1f MB of free memory on faster layouts", spent / 1e6);
   const char *before = ". Left to llama.cpp: ";
   for (int fate = AWAITED; fate < FATES; fate++)
     for (int type = 0; type < MOST_TYPES; type++)

@@ -19,7 +19,8 @@ static bool find_in_format(weights *w, const char *format, const load *model) {
 
 bool find_layers(weights *w, const load *model) {
   const tensor *t = w->tensor;
-  w->is_narrowed = false;
+  const offer *offered = find_offer(model, t);
+  w->is_narrowed = false, w->is_widened = offered && offered->added_bytes;
   if (!is_multiplied(model, t) || !has_kernels(t) || !find_in_format(w, name_of(t->type).text, model)) return false;
   line name = {0};
   add(&name, "dequantize_row_%s", ggml.type_name(t->type));

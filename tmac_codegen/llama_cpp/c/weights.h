@@ -19,6 +19,7 @@ typedef struct weights {
   atomic_bool held;    /* while that copy is made */
   void *stock_buffer;  /* that it has moved to, if llama.cpp is faster there */
   bool was_set;
+  bool is_widened;  /* it has a wide layout, where another of its type may not */
   bool is_narrowed; /* the layers are of its true format, and not of its type */
   struct weights *next;
 } weights;
