@@ -1,6 +1,7 @@
 """What a survey publishes, a contributed folder, and the parts of a comparison that need no llama.cpp."""
 
 # ruff: noqa: F811
+import contextlib
 import copy
 import io
 import json
@@ -13,12 +14,16 @@ from device_fixtures import command, phone  # noqa: F401
 from elftools.elf.elffile import ELFFile
 from stored.making import WORKLOAD
 from test_systems import ANDROID_CALLS
-from tools import example
+from tools import example, require, run
 
 from tmac_codegen import TmacError
+from tmac_codegen.bench.ggml import Ggml
 from tmac_codegen.cli import main
 from tmac_codegen.devices import energy, programs
+from tmac_codegen.devices.links import Pipe
+from tmac_codegen.devices.runner import Runner
 from tmac_codegen.llama_cpp.baseline import Baseline
+from tmac_codegen.llama_cpp.comparing import _shares
 from tmac_codegen.llama_cpp.places import Here, OnDevice
 from tmac_codegen.llama_cpp.programs import Run
 from tmac_codegen.report.results import Results
@@ -153,3 +158,28 @@ def test_the_guest_runner_calls_only_what_android_7_has():
     own = "__sched_cpucount _exit alarm closedir opendir read readdir sched_setaffinity signal strtol"
     assert "dlsym" in called
     assert called <= {*ANDROID_CALLS.split(), *own.split()}
+
+
+def test_the_guest_runner_calls_a_programs_functions_on_arm(tmp_path):
+    """There, a structure of this size is passed by its address, and on x86-64 on the stack."""
+    require("qemu-aarch64")
+    source = """
+        typedef struct { long size; void *buffer; _Bool no_alloc; } params;
+        long ggml_init(params given) { return given.size + given.no_alloc + (long)given.buffer; }
+        int main(void) { return 1; }
+    """
+    run("aarch64-linux-gnu-gcc", "-rdynamic", "-xc", "-", "-o", tmp_path / "host", input=source)
+    (tmp_path / "guest.so").write_bytes(programs.guest_runner("aarch64", "linux"))
+    emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_PRELOAD={tmp_path}/guest.so"
+    with contextlib.closing(Pipe([*emulator, tmp_path / "host"], "aarch64")) as link:
+        ggml = Ggml(runner := Runner(link), TARGETS["neon"], runner.symbol)
+        assert runner.call(ggml.adapter("init"), ggml.address("init"), 1000, 1) == 1001
+        with pytest.raises(TmacError, match="lacks ggml_free"):
+            ggml("free", 0)
+
+
+def test_a_plug_in_that_chose_stock_is_a_result_and_one_that_is_not_used_an_error():
+    left = "tmac: 0.0% of the bytes of the model's matrices run on its kernels. Left to llama.cpp: 100.0% in Q8_0 ({})"
+    assert _shares(line := left.format("it was faster for a prompt")) == [line]
+    with pytest.raises(TmacError, match="nothing to compare"):
+        _shares(left.format("no kernels"))
