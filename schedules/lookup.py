@@ -9,7 +9,8 @@ for tile of tokens, block, span:
 Where each group's sum is multiplied by a sub-scale, the streams take turns by groups.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from tmac_codegen.compiler.prefetching import Reads, prefetch
@@ -33,6 +34,11 @@ from tmac_codegen.runtime.layout import USUAL_TABLE_SIZE, Layout
 from tmac_codegen.schedule import PANEL_INPUTS, Schedule
 
 from . import weighing
+
+
+@functools.cache  # a search asks for each of the thousands of knobs that it draws
+def _rows(layout_of: Callable[[Format], Layout]) -> int:
+    return layout_of(Format.parse("TQ1_0")).rows
 
 
 class LookupSchedule(Schedule):
@@ -74,7 +80,7 @@ class LookupSchedule(Schedule):
         return knobs.get("held", knobs["streams"])
 
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
-        sums = self.held(knobs) * knobs["tokens"] * self.lookup.layout(Format.parse("TQ1_0")).rows
+        sums = self.held(knobs) * knobs["tokens"] * _rows(self.lookup.layout)
         fits = self.machine.can_hold(sums, self.lookup.sum_bits)
         return fits and knobs["streams"] % self.held(knobs) == 0 and super().allows(problem, knobs)
 

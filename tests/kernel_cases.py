@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 
 import numpy as np
@@ -122,10 +122,6 @@ _QUICK = {
 }
 # The others are marked as slow.
 CASES = [case for case in EVERY_CASE if NAMED or case in _QUICK or _is_usual(case)]
-
-
-def on_this_machine(case):
-    return case if case.target.runs_here else replace(case, target=case.target.emulation())
 
 
 def library_files(case, batch=None):

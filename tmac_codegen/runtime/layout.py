@@ -17,7 +17,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -46,6 +46,7 @@ class Digit(NamedTuple):
     extent: int
 
 
+@cache
 def digits(text: str) -> tuple[Digit, ...]:
     """Reads digits written as `axis/unit:extent`, such as "row/8:4 row/1:8 bit/1:16"."""
     words: list[Any] = [word.replace("/", ":").split(":") for word in text.split()]
