@@ -65,7 +65,7 @@ def test_check_runs_the_packed_weights(tmp_path, dense, monkeypatch, target):
 
     assert verdicts() == {"'up.weight'": True, "'down.weight'": True}
     real = Library.layer  # a loader that drops the bias, which only `up` has
-    monkeypatch.setattr(Library, "layer", lambda self, packed, tuned_as: real(self, replace(packed, bias=None)))
+    monkeypatch.setattr(Library, "layer", lambda self, packed, *_, **__: real(self, replace(packed, bias=None)))
     assert verdicts() == {"'up.weight'": False, "'down.weight'": True}
 
 
