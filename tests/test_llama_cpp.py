@@ -20,6 +20,7 @@ from tools import attempt, path_from, run, wine_environment
 import tmac_codegen as tmac
 from tmac_codegen.llama_cpp import running
 from tmac_codegen.llama_cpp.stored_tensors import stored_tensors
+from tmac_codegen.llama_cpp.widening import widenings
 from tmac_codegen.targets import find_target
 from tmac_codegen.workloads.reference import nmse
 
@@ -134,22 +135,29 @@ def test_logits(llama, model, mix):
     assert llama.compare(path)[1].said[0].startswith(ALL)
 
 
-@pytest.mark.parametrize("name", ["IQ2_XS", pytest.param("IQ1_S", marks=pytest.mark.slow)])
-def test_logits_of_a_grid(llama, making, tmp_path, name):
+def write_grids(making, path, shape, type_of):
     """llama-quantize makes these only with an importance matrix, but any bytes after a block's scale are valid."""
-    kind, shape = gguf.GGMLQuantizationType[name], making.Shape(2, 256, 512, 4, 2, tokens=303)
-    writer, random = shape.writer(tmp_path / "model.gguf"), np.random.default_rng(0)
+    writer, random = shape.writer(path), np.random.default_rng(0)
     for tensor, size in shape.tensors().items():
         if len(size) == 1:
             writer.add_tensor(tensor, np.ones(size, np.float32))
             continue
+        kind = gguf.GGMLQuantizationType[type_of(tensor)]
         blocks = random.integers(0, 256, (size[0] * size[1] // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
         scales = blocks[:, :2].view(np.float16)
         scales[:] = 1
-        scales[:] = 0.02 / gguf.dequantize(blocks, kind).std()
+        scales[:] = 0.02 / gguf.dequantize(blocks[:4096], kind).std()
         writer.add_tensor(tensor, blocks.reshape(size[0], -1), raw_dtype=kind)
     making.finish(writer)
-    assert llama.compare(tmp_path / "model.gguf", "mmap")[1].said[0].startswith(ALL)
+    return path
+
+
+@pytest.mark.parametrize("name", ["IQ2_XS", pytest.param("IQ1_S", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("memory", [None, 1.1])
+def test_logits_of_a_grid(llama, making, tmp_path, name, memory):
+    path = write_grids(making, tmp_path / "model.gguf", making.Shape(2, 256, 512, 4, 2, tokens=303), lambda _: name)
+    (said,) = llama.compare(path, "mmap", environment=running.environment(memory=memory))[1].said
+    assert said.startswith(ALL) and ("spend" in said) == (memory is None)
 
 
 def test_128_experts_on_16_threads(llama, monkeypatch):
@@ -317,6 +325,32 @@ def test_only_what_fits_is_packed(llama, large, limit, monkeypatch):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # each takes 64 MB of addresses
     _, ours = llama.compare(large, "mmap", limit, threads=1)
     assert re.fullmatch(r"tmac: [1-6]\d\.\d% .* in Q8_0 \(too little free memory\)", ours.said[0])
+
+
+def test_free_memory_goes_first_to_what_gains_most_and_leaves_room_for_the_context(llama, making, tmp_path):
+    def type_of(tensor):
+        return "IQ1_S" if "attn" in tensor else "IQ2_XS"
+
+    shape, types = making.Shape(4, 1024, 4096, 8, 8, tokens=303), ("IQ1_S", "IQ2_XS")
+    path, added = write_grids(making, tmp_path / "model.gguf", shape, type_of), dict.fromkeys(types, 0)
+    sizes = {each.type: each.wide_size - each.size for each in widenings(types, find_target("host"))}
+    for tensor in gguf.GGUFReader(path).tensors:
+        if tensor.tensor_type.name in types:
+            added[tensor.tensor_type.name] += tensor.n_bytes * sizes[tensor.tensor_type.name] / MB
+
+    def spent(tokens, room=4000):
+        """A token's keys and values take 16 KB."""
+        environment = running.environment() | {"TMAC_RUN_CONTEXT": str(tokens)}
+        (said,) = llama.compare(path, "mmap", f"room={room}", environment=environment)[1].said
+        assert said.startswith(ALL)
+        return sum(map(float, re.findall(r"spend (\S+) MB", said)))
+
+    assert spent(4096) == pytest.approx(sum(added.values()), abs=0.1)
+    assert spent(250_000) == spent("", room=800) == 0  # with no word on the context, 512 MB of one may have fitted
+    least, most = 200_000, 250_000
+    while not 0 < (some := spent(tokens := (least + most) // 2)) < added["IQ1_S"] + added["IQ2_XS"] - 1:
+        least, most = (tokens, most) if some else (least, tokens)
+        assert most - least > 1
 
 
 def test_a_model_larger_than_free_memory_runs_from_its_file(llama, large):

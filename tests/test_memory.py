@@ -10,6 +10,8 @@ from tmac_codegen import Format, TmacError
 from tmac_codegen.exporting.jit import library_for
 from tmac_codegen.knobs import Problem
 from tmac_codegen.llama_cpp import running
+from tmac_codegen.llama_cpp.launching import context_asked_for
+from tmac_codegen.llama_cpp.widening import widenings
 from tmac_codegen.models.ggml_types import TYPES
 from tmac_codegen.planning import choosing
 from tmac_codegen.planning.records import Record
@@ -88,3 +90,24 @@ def test_run_keeps_the_kernels_of_each_limit_apart(monkeypatch):
     plain = running.environment()
     assert wide["TMAC_RUN_FOLDER"] != plain["TMAC_RUN_FOLDER"]
     assert [each["TMAC_RUN_BUILDER_TMAC_RUN_MEMORY"] for each in (wide, plain)] == ["1.6", ""]
+
+
+def test_the_types_that_gain_most_for_a_byte_are_widened_first():
+    found = sorted(widenings(GGUF_TYPES, AVX2), key=lambda each: -each.gain)
+    assert {each.type for each in found[:3]} == {"IQ1_S", "IQ1_M", "IQ3_S"}
+    assert [each.type for each in found[3:]] == ["IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "TQ1_0"]
+    assert all(each.size <= 1.1 < each.wide_size for each in found)
+
+
+@pytest.mark.parametrize(
+    ("command", "variable", "tokens"),
+    [
+        ("llama-server -m a.gguf", None, ""),
+        ("llama-server -c 4096 -m a.gguf", "512", "4096"),
+        ("llama-server -c 1 --ctx-size 8192", None, "8192"),
+        ("llama-server", "512", "512"),
+        ("sh -c ls", None, ""),
+    ],
+)
+def test_run_finds_the_context_that_a_command_asks_for(command, variable, tokens):
+    assert context_asked_for(command.split(), {"LLAMA_ARG_CTX_SIZE": variable} if variable else {}) == tokens

@@ -14,13 +14,18 @@ from tools import run
 
 import tmac_codegen as tmac
 from tmac_codegen import Format, Grid, TmacError
+from tmac_codegen.knobs import Problem
 from tmac_codegen.layouts import ternary
 from tmac_codegen.layouts.drawing import draw
 from tmac_codegen.layouts.planes32 import planes32
+from tmac_codegen.planning import choosing
+from tmac_codegen.planning.records import Record
 from tmac_codegen.planning.registry import Wanted, lineup
 from tmac_codegen.runtime import store
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.targets import TARGETS
+from tmac_codegen.workloads import Workload
+from tmac_codegen.workloads.reference import Sample
 
 WEIGHTED = [*map(Format.parse, ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S")), *BINARY_CODED]
 FROZEN = Path(__file__).parent / "stored/planes"
@@ -95,3 +100,20 @@ def test_only_small_entries_get_the_small_codebooks_kernels():
     wide.format = narrow.format  # which leaves it to the C packer to notice
     with pytest.raises(TmacError, match="can't hold"):
         tmac.linear(wide)
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ4_XS"])
+def test_a_coarse_kernel_passes_its_check_with_any_token_and_a_wrong_one_with_none(name):
+    sample = Sample(Workload.parse(f"{name}:256x256"))
+    layer = tmac.linear(sample.weights)
+    for x in (sample.activations(1) for _ in range(200)):
+        judge, y = sample.judge(x), layer(x)
+        assert judge(y).passed
+        assert not judge(y * 1.02).passed
+
+
+def test_results_for_any_codebook_apply_to_a_small_one():
+    problem, rivals = Problem(Workload.parse("MXFP4:64x256"), 1), lineup(TARGETS["avx2"], Format.parse("MXFP4"))
+    earlier, schedule = Problem(Workload.parse("w4g32c-e8m0:64x256"), 1), rivals.favourite(1)
+    record = Record("cpu", "avx2", earlier, rivals.layout.name, schedule.name, "", schedule.plainest(), "best")
+    assert choosing.choose(problem, rivals, [choosing.Winner(record, False)]).origin.startswith("your results")

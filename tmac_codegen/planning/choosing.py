@@ -69,11 +69,7 @@ def entries(
     shapes, found = sorted(set(workloads)), []
     for format in dict.fromkeys(workload.format for workload in shapes):
         rivals = lineup_in_use(target, format, known, wanted)
-        own = [
-            winner
-            for winner in known
-            if winner.record.problem.workload.format == format and winner.record.status == "best"
-        ]
+        own = [winner for winner in known if _is_for(winner.record, format) and winner.record.status == "best"]
         plans = [plan for workload in shapes if workload.format == format for plan in _plans(workload, rivals, own)]
         found.append(Entry(target, rivals.layout, plans))
     return found
@@ -87,6 +83,11 @@ def lineup_in_use(target: Target, format: Format, known: Sequence[Winner], wante
         if default.layout.name in record.compared.split():
             return next((each for each in others if each.layout.name == record.layout), default)
     return lineup(target, format, wanted)
+
+
+def _is_for(record: Record, format: Format) -> bool:
+    """A codebook's range changes a kernel too little to matter to its knobs."""
+    return record.problem.workload.format.with_any_codebook == format.with_any_codebook
 
 
 def _plans(workload: Workload, rivals: Lineup, known: Sequence[Winner]) -> list[Plan]:
@@ -120,7 +121,7 @@ def choose(problem: Problem, rivals: Lineup, known: Sequence[Winner]) -> Choice:
         for winner in known
         if (record := winner.record).status == "best"
         and record.schedule in schedules
-        and record.problem.workload.format == layout.format
+        and _is_for(record, layout.format)
         and (record.layout == layout.name or schedules[record.schedule] is borrower)
         and batch_range(record.problem.batch) == batch_range(problem.batch)
         and record.pinned in ("", pins_text(schedules[record.schedule].pins))

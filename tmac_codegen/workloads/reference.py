@@ -131,7 +131,9 @@ class Sample:
         exact = (x @ dense.T)[:, self._rows]
         # Errors are set against the outputs' expected size, which a few of them can't upset by cancelling.
         expected = np.square(x).sum(0) @ squares
-        tolerance = TOLERANCE if min(dense.shape) >= 128 else SMALL_TOLERANCE
+        # A right kernel's error scatters, as it has only so many outputs, and so many spans that each set a unit.
+        scatter = math.sqrt((2 / len(dense) + 8 / dense.shape[1]) / max(1, len(x)))
+        tolerance = TOLERANCE * (1 + 3 * scatter) if min(dense.shape) >= 128 else SMALL_TOLERANCE
 
         def verdict(y: NDArray[np.float32]) -> Verdict:
             error = float(np.sum((y - exact) ** 2) / expected)
