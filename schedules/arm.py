@@ -1,10 +1,16 @@
 """The schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
+from dataclasses import replace
+
+from tmac_codegen.decoders import nibbles
+from tmac_codegen.definitions.accumulation import Accumulation
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts.ternary import ternary16
-from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, NEON, NEON_TERNARY
+from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, MIXED_SIGNS, NEON, NEON_TERNARY
 from tmac_codegen.machines.arm.sme import SME
 from tmac_codegen.runtime.formats import Format
+from tmac_codegen.runtime.layout import Layout
+from tmac_codegen.schedule.attention import AttentionSchedule
 from tmac_codegen.targets import with_feature
 
 from .dot import DotSchedule
@@ -46,6 +52,29 @@ class NeonDot(DotSchedule):
         return 8 if format.grid else 16 if format.bits > 1 else None
 
 
+class NeonMixedDot(NeonDot):
+    """With USDOT, for the plain codes that then take fewer instructions to expand."""
+
+    name, machine, targets = "neon-mixed-dot", MIXED_SIGNS, with_feature("i8mm")
+
+    def _plans(self, layout: Layout) -> list[Accumulation]:
+        found = (
+            replace(plan, decoder=own) for plan in super()._plans(layout) if (own := nibbles.quicker(plan.decoder))
+        )
+        return [plan for plan in found if plan.is_sound]
+
+    def attention(self) -> list[AttentionSchedule]:
+        return NeonDot().attention()
+
+    def heuristic(self, problem: Problem) -> Knobs:
+        """For one token, two streams share a short group's zero point, and six bits leave no registers to unroll."""
+        format, knobs = problem.workload.format, super().heuristic(problem)
+        if problem.batch == 1 and format.bits == 6:
+            return knobs.but(unroll=1)
+        is_shared = problem.batch == 1 and 0 < format.group <= 32 and not format.super_group
+        return knobs.but(streams=2) if is_shared else knobs
+
+
 class _NarrowMatrixDot(NeonDot):
     """For what the matrix product leaves over. It reads the same workspace, so it has the same plan."""
 
@@ -66,5 +95,5 @@ class SmeDot(OuterSchedule):
     narrow = NeonMatrixDot()
 
 
-neon_ternary, sme_dot = NeonTernary(), SmeDot()
+neon_ternary, neon_mixed_dot, sme_dot = NeonTernary(), NeonMixedDot(), SmeDot()
 neon_lookup, neon_widening_dot, neon_dot, neon_matrix_dot = NeonLookup(), NeonWideningDot(), NeonDot(), NeonMatrixDot()

@@ -228,7 +228,12 @@ class DotSchedule(Schedule):
         machine = self.machine
         if sch.has("product"):
             sch.compute_inline("product")
-        with sum_spans_in_registers(sch, machine.lanes("float32"), abreast) as (span, stream, token):
+        in_shorts = layout.format.real == "e8m0" and machine.dot.arithmetic.short_exponents and abreast == 1
+        with sum_spans_in_registers(sch, machine.lanes("int16" if in_shorts else "float32"), abreast) as (
+            span,
+            stream,
+            token,
+        ):
             turn, token = sch.split(token, [None, held])
             sch.reorder(turn, stream, token)
             unroll(sch, stream)

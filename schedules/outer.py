@@ -82,9 +82,10 @@ class OuterSchedule(DotSchedule):
         return knobs.but(streams=1 if format.grid else 4 if is_short else 2, matrix_threads=1)
 
     def untuned(self, problem: Problem) -> Knobs:
+        if problem.batch < min(self.knobs["tokens"]):
+            return self.narrow.untuned(problem)
         knobs = super().untuned(problem)
-        is_free = "matrix_threads" in knobs and "matrix_threads" not in dict(self.pins)
-        return knobs.but(matrix_threads=0) if is_free else knobs
+        return knobs if "matrix_threads" in dict(self.pins) else knobs.but(matrix_threads=0)
 
     def plainest(self) -> Knobs:
         return self.narrow.plainest()

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 from tools import needs_qemu, qemu_cpu, qemu_runner, require_to_run
-from traits import DETAILS, PATHS, covering, levels, schedules, wide_values, within
+from traits import DETAILS, PATHS, covering, decoders, levels, schedules, wide_values, within
 
 from tmac_codegen import Format, Grid, QuantizedWeights, TmacError, quantize
 from tmac_codegen.devices.remote_library import RemoteLibrary
@@ -114,11 +114,16 @@ EVERY_CASE = list(_all_cases())
 # These differ from another schedule in one instruction, which the details of codes and scales don't touch.
 _NEAR_TWINS = "amx-dot", "avx-vnni-dot", "neon-widening-dot"
 # QEMU is slow at RISC-V's vectors, so the quick tests run only that target's defaults.
-_OWN = [case for case in EVERY_CASE if case.target.arch != "riscv64" and case.schedule.name not in _NEAR_TWINS]
+_OWN = [
+    case for case in EVERY_CASE if case.target.arch != "riscv64" and case.schedule.name not in (*_NEAR_TWINS, "sme-dot")
+]
+# It is slow at SME's too. test_sme.py compares more of those kernels with their partners, bit for bit.
+_SME = [case for case in EVERY_CASE if case.schedule.name == "sme-dot"]
 _TWINS = [case for case in EVERY_CASE if case.schedule.name in _NEAR_TWINS]
 _QUICK = {
     *covering(_OWN, within(schedules, *PATHS, *DETAILS)),
     *covering(_TWINS, within(schedules, *PATHS, levels, wide_values)),
+    *covering(_SME, decoders, levels),
 }
 # The others are marked as slow.
 CASES = [case for case in EVERY_CASE if NAMED or case in _QUICK or _is_usual(case)]
@@ -126,7 +131,8 @@ CASES = [case for case in EVERY_CASE if NAMED or case in _QUICK or _is_usual(cas
 
 def library_files(case, batch=None):
     """With the kernels for one token and for a batch. By default, its size varies from case to case."""
-    sizes = [size for size in BATCH_RANGES[1:] if size >= (case.schedule.first_batch(case.layout) or 0)]
+    first = min(case.schedule.first_batch(case.layout) or 0, BATCH_RANGES[-1])
+    sizes = [size for size in BATCH_RANGES[1:] if size >= first]
     batches = 1, batch or Random(str(case)).choice([*sizes, sizes[-1]])
     problems = (Problem(Workload(case.format, 512, 1024), batch) for batch in batches)
     choices = [Choice(problem.batch, case.schedule, case.schedule.heuristic(problem), "") for problem in problems]

@@ -152,15 +152,16 @@ def test_a_short_groups_sums_are_scaled_without_being_parted():
 
 @pytest.mark.parametrize(
     ("name", "batch", "mnemonic", "products"),
-    [("Q4_0", 1, "sdot", 16), ("IQ2_XS", 1, "sdot", 16), ("Q2_K", 32, "smmla", 32)],
+    [("Q4_0", 1, "usdot", 16), ("IQ2_XS", 1, "sdot", 16), ("Q2_K", 32, "smmla", 32)],
 )
 def test_an_estimate_counts_every_product_of_a_record_once(name, batch, mnemonic, products):
     require(estimating.PROGRAM)
     given = problem(f"{name}:64x256", batch)
     rivals = registry.lineup(TARGETS["snapdragon-8-gen-3"], given.workload.format)
     schedule, layout = rivals.favourite(batch), rivals.layout
-    record = trace(Kernel(rivals.target, schedule, layout, schedule.heuristic(given)).module("t")).record
-    assert products * [line.split()[0] for line in record].count(mnemonic) == layout.rows * layout.inputs * batch
+    knobs = schedule.heuristic(given)
+    names = [line.split()[0] for line in trace(Kernel(rivals.target, schedule, layout, knobs).module("t")).record]
+    assert products * names.count(mnemonic) == layout.rows * layout.inputs * batch * knobs["streams"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from kernel_cases import (
     serves,
 )
 from tools import needs_qemu, require_to_run
-from traits import DETAILS, PATHS, covering, levels, schedules, within
+from traits import DETAILS, PATHS, covering, levels, plan_of, schedules, within
 
 from tmac_codegen import Format, export, quantize
 from tmac_codegen.knobs import Problem
@@ -153,6 +153,8 @@ def test_the_integer_accumulators_worst_cases(case):
     # Equal activations, those that round to a table's largest entry, and those that put it all in one.
     runs = np.array([[1, 1, 1, 1], [63.5, 63.5, 63.5, 61.5], [1, 0, 0, 0]], np.float32)
     x = np.tile(np.concatenate([runs, -runs]), (7, 2048 // 4))
+    if (plan := plan_of(case)) and plan.decoder.mixes:  # it rounds a - b/16 and b, so those are made equal
+        x[:, np.arange(2048) % 8 < 4] *= 17 / 16
     for code in (0, top):
         for sub in format.sub_range if format.super_group else [0]:
             zeros = {"zeros": top - code} if has_free_zeros(format) else {}

@@ -14,6 +14,7 @@ from traits import accumulations, decoders, plan_of
 
 from tmac_codegen import Format
 from tmac_codegen.decoders import KINDS, decoder_for
+from tmac_codegen.decoders.nibbles import Inserted, Mixed
 from tmac_codegen.definitions.rounding import Rounding
 from tmac_codegen.machines.plans import BY_PAIRS, BYTES, plans
 from tmac_codegen.planning import registry
@@ -43,6 +44,10 @@ def test_every_plan_that_a_target_allows_is_some_rivals(target):
     for layout in layouts:
         readers = [rival for rival in dots if rival.reads(layout)]
         taken = {rival.plan(layout) for rival in readers}
+        # A schedule may expand the same plan's codes in a quicker way.
+        taken |= {
+            replace(plan, decoder=decoder_for(layout)) for plan in taken if type(plan.decoder) in (Mixed, Inserted)
+        }
         for rival in readers:
             allowed = plans(decoder_for(layout), rival.machine.dot)
             missing |= {(name, layout.name, str(layout.format)) for name, plan in allowed.items() if plan not in taken}
@@ -151,7 +156,9 @@ DEFAULTS = {
     ("neon-dotprod", "w3g128"): ("narrow-planes", {1: "neon-lookup", 16: "neon-dot"}),
     ("neon-dotprod", "Q4_0"): ("codes16", {1: "neon-dot"}),
     ("apple-m2", "w2g128z"): ("narrow-planes", {1: "neon-lookup", 16: "neon-matrix-dot"}),
-    ("apple-m2", "Q4_0"): ("codes16", {1: "neon-dot", 8: "neon-matrix-dot"}),
+    ("apple-m2", "Q4_0"): ("codes16", {1: "neon-mixed-dot", 8: "neon-matrix-dot"}),
+    ("apple-m2", "IQ4_NL"): ("codes16", {1: "neon-dot", 8: "neon-matrix-dot"}),
+    ("apple-m4", "Q4_0"): ("codes16", {1: "neon-mixed-dot", 8: "neon-matrix-dot", 64: "sme-dot"}),
     ("riscv-v", "w3g128"): ("byte-planes", {1: "riscv-lookup"}),
     ("riscv-v", "Q4_0"): ("codes16", {1: "riscv-dot"}),
 }

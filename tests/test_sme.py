@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kernel_cases import CASES, EVERY_CASE, gaussian, library_files, loaded, random_weights
+from kernel_cases import EVERY_CASE, gaussian, library_files, loaded, random_weights
 from stored.making import problem
 from tools import example, require, require_to_run, run, sme_cpu
+from traits import DETAILS, PATHS, covering
 
 from tmac_codegen import TmacError, export, quantize
 from tmac_codegen.cli import main
@@ -22,10 +23,12 @@ from tmac_codegen.planning.kernels import Kernel
 from tmac_codegen.runtime import Library
 from tmac_codegen.runtime.cpu import Processor
 from tmac_codegen.targets import TARGETS, best_target
+from tmac_codegen.tuner import building
 
 TESTS = Path(__file__).parent
 SNAPDRAGON, APPLE = TARGETS["snapdragon-8-elite-gen-5"], TARGETS["apple-m4"]
 EVERY = [case for case in EVERY_CASE if case.schedule.name == "sme-dot"]
+QUICK = covering(EVERY, *PATHS, *DETAILS)
 
 
 def build(bundle, source):
@@ -41,21 +44,34 @@ def bundle(tmp_path_factory):
     return export("Q4_0:128x256", tmp_path_factory.mktemp("bundle"), SNAPDRAGON.name).path
 
 
-def assert_same_bits(case):
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in EVERY], ids=str
+)
+def test_every_thread_gives_the_same_bits(case):
+    """With the conformance suite's hard values too, since it gives most of them to batches too small for the unit."""
     require_to_run(case.target)
     library, x = loaded(case.target, library_files(case, 64)), gaussian(128, 600)
-    packed = library.packed(random_weights(case.format, 200, 600))
-    none, some, every = (library.layer(packed, matrix_threads=count)(x, threads=2) for count in (0, 1, 2))
-    assert np.abs(none).min() > 0
-    np.testing.assert_array_equal(some, none)
-    np.testing.assert_array_equal(every, none)
+    x[1:5] *= np.float32([[4e-4], [1e-39], [1e30], [0]])
+    x[5, 37], x[6], x[7, 133], x[8, 599] = 1000, 16384 + x[6], np.nan, -np.inf
+    for fixed in ({}, {"scales": 2**-24, "zeros": 1.5} if case.format.zeros == "real" else {"scales": 2**15}):
+        packed = library.packed(random_weights(case.format, 200, 600, **fixed))
+        none, some, every = (library.layer(packed, matrix_threads=count)(x, threads=2) for count in (0, 1, 2))
+        assert np.abs(none[9:]).mean() > 0
+        np.testing.assert_array_equal(some, none)
+        np.testing.assert_array_equal(every, none)
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in CASES)) for case in EVERY], ids=str
+    ("name", "streams", "tokens"), [("Q4_0", 1, 32), ("Q4_0", 2, 64), ("Q4_K", 4, 32), ("w2g128z", 1, 64)]
 )
-def test_every_thread_gives_the_same_bits(case):
-    assert_same_bits(case)
+def test_a_tuners_trial_that_resumes_its_sums_gives_the_same_bits(name, streams, tokens):
+    require_to_run(SNAPDRAGON)
+    prompt, schedule = replace(problem(f"{name}:150x1100", 70), threads=2), registry.find_schedule("sme-dot")
+    rivals = registry.lineup(SNAPDRAGON, prompt.workload.format)
+    knobs = schedule.untuned(prompt).but(streams=streams, tokens=tokens, panel_inputs=512, matrix_threads=1)
+    library = loaded(SNAPDRAGON, building.build(prompt, rivals, building.Candidate(schedule, knobs)))
+    packed, x = library.packed(random_weights(prompt.workload.format, 150, 1100)), gaussian(135, 1100)
+    np.testing.assert_array_equal(library.layer(packed)(x), library.layer(packed, matrix_threads=0)(x))
 
 
 @pytest.mark.parametrize(
@@ -72,8 +88,9 @@ def test_a_callers_state_survives_and_other_cpus_fall_back(bundle, model, said):
 def test_the_c_example_and_the_check(bundle, capsys):
     program = build(bundle, TESTS.parent / "examples/layer.c")
     assert run("qemu-aarch64", "-cpu", sme_cpu(512), program).startswith(f"{SNAPDRAGON.name} kernels")
-    assert main(["check", str(bundle), "--device", f"qemu:{sme_cpu(512)}"]) == 0
+    assert main(["check", str(bundle), "--device", "qemu"]) == 0
     assert "batch 64" in capsys.readouterr().out
+    assert "sme" in features_of(Runner(connector("qemu", "aarch64")()))
 
 
 def test_only_the_units_kernels_have_streaming_instructions_and_none_has_sme2(bundle):

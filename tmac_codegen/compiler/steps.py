@@ -66,9 +66,11 @@ def round_by_spans(sch: Scheduler, rounding: Rounding | None, lanes: int, *own_s
     Give no `rounding` where the stage `mean` isn't the usual one.
     """
     sums = ["net"] if sch.has("net") else []
-    by_spans(sch, *own_stages, *sums, "q", "quantum", "peak", "mean")
+    mixed = ["mixed"] if sch.has("mixed") else []
+    by_spans(sch, *own_stages, *sums, "q", "quantum", "peak", "mean", *mixed)
     lanes = math.gcd(lanes, sch.extent(sch.loops("q").input))  # a span need not be whole vectors
-    vectorize(sch, "q", lanes)
+    for stage in ("q", *mixed):
+        vectorize(sch, stage, lanes)
     reduce_with(sch, "peak", portable.greatest)
     for stage in sums:
         reduce_with(sch, stage, portable.total)

@@ -79,7 +79,18 @@ class Accumulation:
         """
         format = self.layout.format
         plain = format.zeros == "constant" and not format.super_group and not format.grid
-        return self.arithmetic.any_start and format.bits >= 4 and plain
+        fits = self.layout.span * self.largest_byte() * self.rounding.largest < 1 << 22  # in ROUNDER's low bits
+        return self.arithmetic.any_start and format.bits >= 4 and plain and fits
+
+    @property
+    def total_shift(self) -> int:
+        """The bits that are rounded off the total of one of several groups, so that it fits in 16.
+
+        Only mixed activations need that, whose totals count in sixteenths of a usual unit and reach 17 times as far.
+        """
+        groups = self.layout.groups
+        most = 17 * self.layout.span // groups * self.rounding.largest if self.decoder.mixes and groups > 1 else 0
+        return (most // MOST_IN_16_BITS).bit_length()
 
     def inputs_of_sum(self, first_quad: Index, quads: int, pair: Index) -> list[Any]:
         """The inputs of some quads whose products go to one of a row's 16-bit sums."""

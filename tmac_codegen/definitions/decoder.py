@@ -1,12 +1,13 @@
 """What the dot family's maths needs to know about the way that codes are stored. `decoders/` has each way."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..runtime.layout import Layout
 from .operands import Operands
-from .types import Index, Tensor
+from .types import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Decoding(ABC):
     stage: str = "expanded"  # the name of the stage that holds the bytes
 
     can_fold: ClassVar[bool] = False
+    mixes: ClassVar[bool] = False  # whether a byte holds several weights, so that it needs `mixed` activations
 
     @property
     def value_range(self) -> tuple[int, int]:
@@ -37,6 +39,14 @@ class Decoding(ABC):
     def input_of(self, quad: Index, place: Index) -> Any:
         """Which of a span's inputs is at a place in a quad."""
         return 4 * quad + place
+
+    def mixed(self, x: Callable[[Index], Expr], input: Expr) -> Expr:
+        """What is rounded in an activation's place."""
+        return x(input)
+
+    def total(self, net: Expr, q: Callable[[int], Expr], count: int) -> Expr:
+        """The sum of products for a group whose weights are all 1. `net` is the sum of its `count` rounded values q."""
+        return net
 
     @abstractmethod
     def expanded(self, given: Operands) -> Tensor:

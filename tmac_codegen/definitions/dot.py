@@ -31,7 +31,7 @@ def widened(partial: Expr, correction: Expr | None, sub_scales: Expr | None, pai
 
 def accumulate(plan: Accumulation, streams: int, tokens: int) -> Definition:
     layout, products = plan.layout, plan.arithmetic.products
-    given = Operands(layout, quads.workspace(plan), streams, tokens)
+    given = Operands(layout, quads.workspace(plan), streams, tokens, plan.arithmetic.short_exponents)
     expanded = plan.decoder.expanded(given)
     start = ROUNDER_BITS if plan.as_floats else 0
     summed = te.comm_reducer(lambda a, b: a + b, lambda dtype: tirx.const(start, dtype))
@@ -71,7 +71,7 @@ def accumulate(plan: Accumulation, streams: int, tokens: int) -> Definition:
     sums = from_shorts if plan.shorts else from_parts if plan.stint else whole
     dot = given.stage("dot", (plan.sums_in_span, layout.rows), sums)
     weighed = plan.sums_in_span < layout.groups
-    return scaling.scaled(given, dot, plan.decoder.bias - plan.centre, plan.as_floats, weighed)
+    return scaling.scaled(given, dot, plan.decoder.bias - plan.centre, plan.as_floats, weighed, plan.total_shift)
 
 
 def _paired_sub_scales(given: Operands, plan: Accumulation) -> Tensor:

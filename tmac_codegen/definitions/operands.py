@@ -48,7 +48,10 @@ def operand_name(layout: Layout, piece: Piece) -> str:
 
 
 class Operands:
-    def __init__(self, layout: Layout, workspace: Workspace, streams: int, tokens: int) -> None:
+    def __init__(
+        self, layout: Layout, workspace: Workspace, streams: int, tokens: int, short_exponents: bool = False
+    ) -> None:
+        self._short_exponents = short_exponents
         self.layout, self._workspace, self.streams, self.tokens = layout, workspace, streams, tokens
         self.blocks, self.records, self.tiles = map(size, ("blocks", "records", "tiles"))
         self.token_lines, self.y_stride = size("token_lines"), size("y_stride")
@@ -130,8 +133,11 @@ class Operands:
         (piece,) = self.layout.pieces_of(field)
         word, _ = piece.locate(format.real_bits, row)
         if format.real == "e8m0":  # the first is right for normal numbers, and the second for the two subnormal ones
-            byte = self.words(piece, "uint8", at, word).astype("int32")
-            return tirx.reinterpret("float32", tirx.max((byte << 23) - (1 << 23), (byte << 21) + (1 << 21)))
+            dtype, low = ("int16", 16) if self._short_exponents else ("int32", 0)  # the bits that come later, as zeros
+            byte = self.words(piece, "uint8", at, word).astype(dtype)
+            normal, tiny = (byte << tirx.const(place - low, dtype) for place in (23, 21))
+            bits = tirx.max(normal - tirx.const(1 << 23 - low, dtype), tiny + tirx.const(1 << 21 - low, dtype))
+            return tirx.reinterpret("float32", bits.astype("uint16").astype("uint32") << low if low else bits)
         if format.real == "e4m3":  # as a float16, it is 256 times too small
             half = tirx.reinterpret(
                 "float16", self.words(piece, "uint8", at, word).astype("uint16") << tirx.const(7, "uint16")

@@ -31,17 +31,25 @@ def correction(plan: Accumulation, q: Callable[[Index], Expr], run: Expr, pair: 
 
 
 def precompute(plan: Accumulation) -> Definition:
-    rounded = Rounded(plan.layout, workspace(plan), plan.rounding)
+    decoder, width = plan.decoder, plan.layout.span // plan.layout.groups
+    rounded = Rounded(plan.layout, workspace(plan), plan.rounding, mixed=decoder.mixed if decoder.mixes else None)
     groups = plan.layout.groups // plan.sums_in_span  # in a sum
 
     def in_order(span: Expr, quad: Expr, input: Expr) -> Expr:
-        return rounded.q[span, plan.decoder.input_of(quad, input)]
+        return rounded.q[span, decoder.input_of(quad, input)]
+
+    def total(span: Expr, group: Expr) -> Expr:
+        return decoder.total(rounded.net[span, group], lambda input: rounded.q[span, group * width + input], width)
+
+    def stored_total(span: Expr, group: Expr) -> Expr:
+        shift = plan.total_shift
+        return total(span, group) + (1 << shift - 1) >> shift if shift else total(span, group)
 
     def base(span: Expr, group: Expr) -> Expr:
-        first, *rest = (rounded.net[span, group * groups + each] for each in range(groups))
+        first, *rest = (total(span, group * groups + each) for each in range(groups))
         return sum(rest, first) * -plan.excess
 
     def corrections(span: Expr, run: Expr, pair: Expr) -> Expr:
         return correction(plan, lambda input: rounded.q[span, input], run, pair)
 
-    return rounded.definition(bytes=in_order, shorts=in_order, base=base, corrections=corrections)
+    return rounded.definition(bytes=in_order, shorts=in_order, total=stored_total, base=base, corrections=corrections)

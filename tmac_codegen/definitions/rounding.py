@@ -94,6 +94,7 @@ class Rounded:
     """Takes the finest unit that keeps to a `Rounding`.
 
     `means(x)` may give the stage `mean` in its own way. Each group is summed in so many `parts`.
+    With `mixed(x, input)`, the stage `mixed` is rounded in the activations' place.
     """
 
     def __init__(
@@ -103,9 +104,12 @@ class Rounded:
         rounding: Rounding,
         parts: int = 1,
         means: Callable[[Tensor], Tensor] | None = None,
+        mixed: Callable[[Callable[[Index], Expr], Expr], Expr] | None = None,
     ) -> None:
         self._layout, self._workspace, self._spans, self._sums = layout, workspace, size("spans"), layout.groups * parts
         self._x = x = te.placeholder((self._spans, layout.span), "float32", "x")
+        if mixed:
+            x = te.compute(x.shape, lambda span, input: mixed(lambda at: self._x[span, at], input), "mixed")
 
         def of_run(span: Expr, input: Expr) -> Expr:
             return run_mean(lambda at: x[span, at], input, rounding)

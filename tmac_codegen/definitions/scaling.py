@@ -21,16 +21,20 @@ from .rounding import ROUNDER
 from .types import Expr, Index, Tensor
 
 
-def scaled(given: Operands, sums: Tensor, bias: int = 0, as_floats: bool = False, weighed: bool = False) -> Definition:
+def scaled(
+    given: Operands, sums: Tensor, bias: int = 0, as_floats: bool = False, weighed: bool = False, total_shift: int = 0
+) -> Definition:
     """The whole kernel, from `sums[group, row]`.
 
     bias       The sums are of code + bias.
     as_floats  They started from ROUNDER's bits, and so can be read as floats with no conversion.
     weighed    They are already multiplied by their sub-scales, and added up over the span.
+
+    The totals of several groups may have lost `total_shift` bits.
     """
     if given.layout.groups == 1:
         return given.sum_over_spans(_one_group(given, sums, bias, as_floats))
-    return given.sum_over_spans(_several_groups(given, sums, weighed))
+    return given.sum_over_spans(_several_groups(given, sums, weighed, total_shift))
 
 
 def _one_group(given: Operands, sums: Tensor, bias: int, as_floats: bool) -> Callable[[At, Expr], Expr]:
@@ -66,7 +70,7 @@ def _one_group(given: Operands, sums: Tensor, bias: int, as_floats: bool) -> Cal
     return term
 
 
-def _several_groups(given: Operands, sums: Tensor, weighed: bool) -> Callable[[At, Expr], Expr]:
+def _several_groups(given: Operands, sums: Tensor, weighed: bool, total_shift: int) -> Callable[[At, Expr], Expr]:
     def base(at: At, group: Index, row: Index) -> Expr:
         return given.workspace("base", at, group)
 
@@ -91,7 +95,7 @@ def _several_groups(given: Operands, sums: Tensor, weighed: bool) -> Callable[[A
             whole = sums[*at, 0, row] + scaled[*at, row] if given.items("base") > 1 else with_base(at, 0, row)
         value = given.real("scales", at, row) * whole.astype("float32")
         if given.layout.format.offsets:
-            value += given.real("offsets", at, row) * shifted[*at, row].astype("float32")
+            value += given.real("offsets", at, row) * (shifted[*at, row] * (1 << total_shift)).astype("float32")
         return value
 
     return term

@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 import struct
+import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -79,13 +80,24 @@ def connector(address: str, arch: str | None = None) -> Callable[[], Link]:
     if found := re.fullmatch(r"qemu(?::(.+))?", address):
         if not arch:
             raise TmacError(f"{address} is an emulator, whose times say nothing of a real CPU: it serves only `check`")
-        return _emulated(arch, found[1] or architecture(arch).qemu_cpu)
+        return _emulated(arch, found[1])
     raise TmacError(f"{address!r} is not a device: write {_FORMS}")
 
 
-def _emulated(arch: str, model: str) -> Callable[[], Link]:
+def _best_model(arch: str, command: str) -> str:
+    family = architecture(arch)
+    if family.newer_qemu:
+        since, model = family.newer_qemu
+        said = subprocess.run([command, "--version"], capture_output=True, text=True).stdout
+        if (release := re.search(r"version (\d+)", said)) and int(release[1]) >= since:
+            return model
+    return family.qemu_cpu
+
+
+def _emulated(arch: str, model: str | None) -> Callable[[], Link]:
     if not shutil.which(command := f"qemu-{arch}"):
         raise TmacError(f"the device qemu needs the `{command}` command, which is in Debian's package qemu-user")
+    model = model or _best_model(arch, command)
     program = programs.runner(arch)
     with replacing(path := writable_cache() / f"runner-{digest(program)}") as file:
         file.write(program)

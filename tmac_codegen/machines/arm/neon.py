@@ -44,6 +44,11 @@ def sdot(sums: Expr, first: Expr, second: Expr) -> Expr:
     return _intrinsic("int32x4", "sdot", sums, first, second)
 
 
+def usdot(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    """It comes with i8mm. Stored bytes then need no change of sign."""
+    return _intrinsic("int32x4", "usdot", sums, unsigned, signed)
+
+
 def sdot_by_widening(sums: Expr, first: Expr, second: Expr) -> Expr:
     """The same on plain Armv8. Two products add up to at most 2 · 128 · 127."""
     products = (_intrinsic("int16x8", "smull", _half(first, high), _half(second, high)) for high in (0, 1))
@@ -172,7 +177,7 @@ def multiply_step(dot: Callable[[Expr, Expr, Expr], Expr]) -> Instruction:
             total = dot(total, tirx.reinterpret("int8x16", load(codes, 16 * quad, 16)), each)
         yield total
 
-    return meanings.dot(f"neon_{dot.__name__}", 4, 4, True, code)
+    return meanings.dot(f"neon_{dot.__name__}", 4, 4, dot is not usdot, code)
 
 
 def _weave(woven: Tensor, quads: Tensor) -> Iterator[Expr]:
@@ -237,7 +242,7 @@ NEON = Machine(
         grouped_codes16,
         multiply_step(sdot_by_widening),
         meanings.look_up_codebook("neon_look_up_codebook", 4, _look_up_codebook),
-        Arithmetic(signed=True, any_start=True),
+        Arithmetic(signed=True, any_start=True, short_exponents=True),
         # A longer table would leave too few registers.
         long_lookup=LongLookup("neon_long_lookup", _look_up_long, lanes=16, most_entries=128),
         has_bit_fields=True,
@@ -245,4 +250,7 @@ NEON = Machine(
 )
 NEON_TERNARY = replace(NEON, lookup=Lookup(ternary16, ternary_lookup, None, sum_bits=16))
 DOTPROD = replace(NEON, dot=replace(NEON.dot, instruction=multiply_step(sdot)))
+MIXED_SIGNS = replace(
+    NEON, dot=replace(NEON.dot, instruction=multiply_step(usdot), arithmetic=Arithmetic(any_start=True))
+)
 I8MM = replace(DOTPROD, matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2))
