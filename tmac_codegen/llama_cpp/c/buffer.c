@@ -111,6 +111,7 @@ static void receive(storage *own, weights *w, const char *blocks) {
   const bool moved = is_slower(fate) && move_to_stock(w, blocks, offered->stock_type);
   if (moved) own->budget -= (int64_t)ggml.nbytes(t);
   if (!w->packed && !moved) leave_raw(w, blocks, in_file);
+  if (is_slower(fate) && !moved) show_as_plain(w);
   if (in_file) release_mapped(blocks, ggml.nbytes(t), w->packed || moved);
   if (own->locking && !own->cannot_lock && !moved) keep_resident(own, w);
   if (!w->was_set) settle(own->model, t, fate);

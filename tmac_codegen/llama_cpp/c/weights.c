@@ -104,6 +104,14 @@ bool move_to_stock(weights *w, const void *blocks, void *stock_type) {
   return true;
 }
 
+/* Other backends, such as BLAS, read only from plain memory. ggml wants that aligned, as a model's tensors nearly always are. */
+void show_as_plain(weights *w) {
+  tensor *t = w->tensor;
+  if ((uintptr_t)t->data % PLAIN_ALIGNMENT) return;
+  t->buffer = w->stock_buffer = ggml.backend_cpu_buffer_from_ptr(t->data, ggml.nbytes(t));
+  ggml.backend_buffer_set_usage(t->buffer, USED_FOR_WEIGHTS);
+}
+
 char *writable_bytes(weights *w) {
   add_raw_copy(w);
   if (w->tensor->data != w->home) leave_raw(w, w->tensor->data, false);

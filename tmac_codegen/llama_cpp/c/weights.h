@@ -2,7 +2,7 @@
 #pragma once
 #include "kernels.h"
 
-enum { ALIGNMENT = 64 };
+enum { ALIGNMENT = 64, PLAIN_ALIGNMENT = 32 };
 
 typedef struct weights {
   tensor *tensor;
@@ -38,6 +38,7 @@ void read_bytes(const weights *w, char *into, size_t offset, size_t size);
 void add_raw_copy(weights *w); /* the packed weights stay, as another context may be using them */
 void leave_raw(weights *w, const void *blocks, bool in_file); /* `blocks` replace what it held */
 bool move_to_stock(weights *w, const void *blocks, void *stock_type);
+void show_as_plain(weights *w); /* one that was left raw, which is then no longer ours */
 char *writable_bytes(weights *w);
 void forget_contents(weights *w);
 
