@@ -33,7 +33,7 @@ SMALLER = {
 HEAVY = r"llama[._-]cpp|llama-bench|tmac (run|compare|survey)|--ggml|scripts/benchmark|-m oracle"
 HEAVY += r"|(ablation|quality)\.py|riscv|--device qemu"
 # What a command needs of the system.
-TOOLS = {r"^\s*cc ": "cc", r"--stage cycles|_cycles\.py": PROGRAM}
+TOOLS = {r"^\s*cc ": "cc", r"--stage cycles|_(cycles|instructions)\.py": PROGRAM}
 
 
 def script(page, heavy):

@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 import psutil
 import pytest
-from tools import attempt, path_from, run, wine_environment
+from tools import attempt, path_from, require_to_run, run, sme_cpu, wine_environment
 
 import tmac_codegen as tmac
 from tmac_codegen.llama_cpp import running
@@ -644,6 +644,42 @@ def test_arm(model, tmp_path, cpu):
     for path in map(model, ("Q2_K", "Q4_K_M")):
         bundle = tmac.export(path, tmp_path / "out", "snapdragon-8-gen-3", ggml=True)
         assert arm.compare(path, "mmap", environment=loading(bundle))[1].said[0].startswith(ALL)
+
+
+# Each reading is a millisecond after the last, so every race is a tie that is soon sure.
+STEADY_CLOCK = """
+#include <time.h>
+int clock_gettime(clockid_t kind, struct timespec *now) {
+  static long ticks;
+  ticks++, now->tv_sec = ticks / 1000, now->tv_nsec = ticks % 1000 * 1000000;
+  return 0;
+}
+"""
+
+
+def test_sme_is_used_only_once_it_has_won_its_race(model, tmp_path):
+    prefix, target = path_from("LLAMA_CPP_ARM").absolute(), find_target("snapdragon-8-elite-gen-5")
+    require_to_run(target)
+    run("aarch64-linux-gnu-gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "clock.so", input=STEADY_CLOCK)
+    emulator = "qemu-aarch64", "-cpu", sme_cpu(512), "-L", "/usr/aarch64-linux-gnu", "-d", "in_asm"
+    emulator += "-D", tmp_path / "code", "-E", f"LD_PRELOAD={tmp_path / 'clock.so'}"
+    arm, path = Llama(tmp_path, prefix, "aarch64-linux-gnu-g++", emulator), model("Q4_0", "--pure", tokens=320)
+    environment = loading(tmac.export(path, tmp_path / "out", target, ggml=True))
+    environment |= {"TMAC_TAKE_ALL": "", "TMAC_HOME": str(tmp_path)}
+
+    def run_it():
+        result = arm("logits", path, 2, "mmap", "no-flash", environment=environment)
+        assert result.said[-1].startswith(ALL)
+        return result, bool(re.search(rb"smstart|d503477f|7f4703d5", (tmp_path / "code").read_bytes()))
+
+    first, raced = run_it()
+    assert raced and 0 < nmse(first.values, arm("logits", path, 2, "mmap", "no-flash").values.astype(float)) < 2e-3
+    assert not run_it()[1]
+    (verdict,) = (each for each in tmp_path.glob("cache/*/verdicts/*.txt") if "matrix unit" in each.read_text())
+    verdict.write_text(verdict.read_text().replace("nothing", "a prompt"))
+    won, streamed = run_it()
+    assert streamed and "on the matrix unit" in won.said[0]
+    np.testing.assert_array_equal(won.values, first.values)
 
 
 # ---- Other systems ----
