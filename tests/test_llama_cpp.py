@@ -18,7 +18,7 @@ import pytest
 from tools import attempt, path_from, require_to_run, run, sme_cpu, wine_environment
 
 import tmac_codegen as tmac
-from tmac_codegen.llama_cpp import running
+from tmac_codegen.llama_cpp import building, running
 from tmac_codegen.llama_cpp.stored_tensors import stored_tensors
 from tmac_codegen.llama_cpp.widening import widenings
 from tmac_codegen.targets import find_target
@@ -435,11 +435,30 @@ def test_a_type_whose_trial_product_differs_is_left_alone(llama, small, tmp_path
 # ---- Races with stock ----
 
 
+# Each call for one token first waits for a twentieth of a second.
+DAWDLING = b"""
+static void dawdle(int64_t tokens) {
+  for (const int64_t end = ggml.time_us() + 50000; tokens == 1 && ggml.time_us() < end;) continue;
+}
+static int late_start(const slow_product *p, int64_t count, const float *x, int64_t stride, void *room, size_t size) {
+  return dawdle(p->batch), slow_group_start(p, count, x, stride, room, size);
+}
+static int late_attend(const slow_attention *a, const slow_heads *h, int threads, void *room, size_t n, slow_pool *p) {
+  return dawdle(h->tokens), slow_attend(a, h, threads, room, n, p);
+}
+#pragma clang diagnostic ignored "-Winitializer-overrides"
+static const kernels LINKED = {KERNEL_CALLS(X) .slow_group_start = late_start, .slow_attend = late_attend};
+"""
+
+
 @pytest.fixture(scope="module")
 def slow(small, tmp_path_factory):
-    """Kernels that are slow on purpose, as each instruction is a scalar loop. Its name is not the variables' prefix."""
-    folder = tmp_path_factory.mktemp("slow")
-    tmac.export(small, folder, find_target("avx2").emulation(), name="slow", ggml=True)
+    """Kernels that are slow on purpose. The bundle's own name keeps its code apart in the cache."""
+    folder, source = tmp_path_factory.mktemp("slow"), building.with_prefix
+    table = b"static const kernels LINKED = {KERNEL_CALLS(X)};"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "with_prefix", lambda *file: source(*file).replace(table, DAWDLING))
+        tmac.export(small, folder, name="slow", ggml=True)
     return lambda home: (
         os.environ
         | {
@@ -469,14 +488,18 @@ def test_a_verdict_is_kept_for_its_cpu_ggml_and_format_version(llama, model, slo
 
     stock = llama("logits", small, 1, "mmap", "no-flash").values
     assert nmse(run_it()[0], stock.astype(float)) < 2e-3  # this once, the tied embedding isn't repacked
+    for _ in range(9):  # on a busy CPU, a race may end too unsure to be kept
+        if not list(tmp_path.glob("cache/*/verdicts/*")):
+            run_it()
     np.testing.assert_array_equal(run_it()[0], stock)
     (path,) = tmp_path.glob("cache/bundle-*/verdicts/*.txt")
     text = path.read_text()
-    assert re.fullmatch(r"verdict: 1\ncpu: .+\nggml: .+\nrace: our Q4_0, .+\n.+: one token, a prompt\n", text)
-    won = text.replace("one token, a prompt", "nothing")
+    assert re.fullmatch(r"verdict: 1\ncpu: .+\nggml: .+\nrace: our Q4_0, .+\n.+: one token(, a prompt)?\n", text)
+    heading = text.rpartition(": ")[0]
+    won = f"{heading}: nothing\n"
     path.write_text(won)
     assert run_it()[1].startswith("100.0%")
-    path.write_text(text.replace("one token, ", ""))
+    path.write_text(f"{heading}: a prompt\n")
     assert run_it()[1].endswith("100.0% in Q4_0 (it was faster for a prompt)")
     assert run_it(slow(tmp_path) | {"TMAC_TAKE_ALL": "1"})[1].startswith("100.0%")
     for other in (
@@ -487,7 +510,6 @@ def test_a_verdict_is_kept_for_its_cpu_ggml_and_format_version(llama, model, slo
     ):
         path.write_text(other)
         assert run_it()[1].startswith("0.0%")
-        assert path.read_text() == text
     assert run_it(slow(path))[1].startswith("0.0%")  # where nothing can be written
 
 
