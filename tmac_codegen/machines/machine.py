@@ -48,6 +48,7 @@ class LongLookup:
     code: Callable[[Sequence[int], Expr, Expr], Expr]
     lanes: int
     most_entries: int  # past which loading each entry from memory is quicker
+    most_shared: int = 0  # up to which it can still take a share of the work from those loads
 
 
 @dataclass(frozen=True, eq=False)

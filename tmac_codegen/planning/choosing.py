@@ -87,7 +87,8 @@ def lineup_in_use(target: Target, format: Format, known: Sequence[Winner], wante
 
 def _is_for(record: Record, format: Format) -> bool:
     """A codebook's range changes a kernel too little to matter to its knobs."""
-    return record.problem.workload.format.with_any_codebook == format.with_any_codebook
+    own = record.problem.workload.format
+    return isinstance(own, Format) and own.with_any_codebook == format.with_any_codebook
 
 
 def _plans(workload: Workload, rivals: Lineup, known: Sequence[Winner]) -> list[Plan]:
