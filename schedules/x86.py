@@ -6,7 +6,7 @@ from typing import ClassVar
 from tmac_codegen.decoders import layouts_for
 from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts.planes32 import planes32
-from tmac_codegen.layouts.ternary import ternary32
+from tmac_codegen.layouts.ternary import Trits, ternary32
 from tmac_codegen.machines.x86.amx import AMX
 from tmac_codegen.machines.x86.avx2 import AVX2, AVX2_TERNARY, AVX_VNNI
 from tmac_codegen.machines.x86.avx512 import AVX512, AVX512_VNNI
@@ -48,7 +48,10 @@ class Avx2Lookup(LookupSchedule):
     }
 
     def heuristic(self, problem: Problem) -> Knobs:
-        two_levels = bool(problem.workload.format.super_group)  # whose code is long, and each stream repeats it
+        format = problem.workload.format
+        two_levels = bool(format.super_group)  # whose code is long, and each stream repeats it
+        if problem.batch == 1 and two_levels and format.grid:
+            return Knobs(streams=2, held=1, tokens=1, prefetch=2048, unroll=32 // format.group, panel=48)
         if problem.batch == 1 and two_levels:
             return Knobs(streams=3, held=1, tokens=1, prefetch=2048, unroll=2, panel=48)
         if problem.batch == 1:
@@ -62,6 +65,11 @@ class Avx2Ternary(TernarySchedule, Avx2Lookup):
     """Not for VBMI, which looks a grid's entries up in registers."""
 
     name, machine, targets = "avx2-ternary", AVX2_TERNARY, ("avx2", "avx-vnni", "avx512-vnni")
+
+    def heuristic(self, problem: Problem) -> Knobs:
+        """A step is long already."""
+        knobs = super().heuristic(problem)
+        return knobs if problem.workload.format.super_group else knobs.but(unroll=1)
 
 
 class Avx2Dot(DotSchedule):
@@ -77,8 +85,9 @@ class Avx2Dot(DotSchedule):
         format, batch = problem.workload.format, problem.batch
         if format.grid:
             return _for_a_grid_without_long_tables(batch)
-        if batch == 1:
-            return Knobs(streams=4, tokens=1, held=1, prefetch=2048, unroll=2, panel=32)
+        if batch == 1:  # a codebook's kernel waits less for memory, and has fewer registers to spare
+            streams = 4 if not format.codebook else 3 if format.super_group else 2
+            return Knobs(streams=streams, tokens=1, held=1, prefetch=2048, unroll=2, panel=32)
         if batch < 4:
             return Knobs(streams=2, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
         widest = 32 if batch >= 32 else 16 if batch >= 16 else 8
@@ -105,7 +114,8 @@ class Avx2FusedDot(Avx2Dot):
         return None if first is None else max(first, 4)
 
     def first_batch_on_planes(self, format: Format) -> int | None:
-        return 16 if _like_q3_k(format) else None
+        """Weighted planes stay with lookup, as putting them together and then finding their values gains nothing."""
+        return 16 if _like_q3_k(format) and (not format.grid or Trits.of(format)) else None
 
     def layouts(self, format: Format) -> list[Layout]:
         offered = layouts_for(format, self.machine)

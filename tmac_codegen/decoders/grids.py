@@ -9,7 +9,7 @@ Codes are put together eight to a word, a nibble each. Its low nibbles are one q
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -161,9 +161,7 @@ class Grids(ByWords):
         else:
             reading = sch.place("whole_symbols", turns.span).chunk
             vectorize(sch, "whole_symbols", machine.vector_bytes)
-        lookup = machine.dot.long_lookup
-        helper = lookup if lookup and len(self.table.entries) <= lookup.most_shared else None
-        sch.tile("levels", _load_entries(self.layout, machine.dot.has_bit_fields, helper))
+        sch.tile("levels", _load_entries(self.layout, machine.dot.has_bit_fields))
         sch.use_instruction("levels")
         unroll(sch, reading, levels.stream, chunk)
         overlap(sch, making, using)
@@ -186,40 +184,32 @@ def _levels_instruction(name: str, layout: Layout, code: Code) -> Instruction:
     return Instruction(f"{name}_{layout.id}", operands, meaning, code, axes=("half", "row"))
 
 
-def _in_registers(
-    table: Table, lookup: LongLookup, symbols: Tensor, start: int
-) -> Generator[Statement, None, list[Expr]]:
-    """For a vector of a chunk's symbols, each half of its rows' words. There is a table for each byte of an entry."""
-    lanes, parts = lookup.lanes, []
-    whole = load(symbols, start, lanes).astype(f"uint16x{lanes}")
-    low = yield from named(whole.astype(f"uint8x{lanes}"))
-    high = yield from named((whole >> splat(8, "uint16", lanes)).astype(f"uint8x{lanes}"))
-    for byte in range(table.entry_bytes):
-        parts.append((yield from named(lookup.code([entry >> 8 * byte & 255 for entry in table.entries], low, high))))
-    halves = []
-    for half in range(table.entry_bytes):  # each 16 bytes interleave their low halves, and then their high halves
-        order = [at // 16 * 16 + 8 * half + at % 16 // 2 + at % 2 * lanes for at in range(lanes)]
-        halves.append(tirx.reinterpret(f"uint32x{lanes // 4}", tirx.Shuffle(parts, order) if parts[1:] else parts[0]))
-    return halves
-
-
 @functools.cache
 def _look_up_entries(layout: Layout, lookup: LongLookup) -> Instruction:
+    """In registers, with a table for each byte of an entry."""
+    table, lanes = Grids(layout).table, lookup.lanes
+    tables = [[entry >> 8 * byte & 255 for entry in table.entries] for byte in range(table.entry_bytes)]
+
     def code(levels: Tensor, symbols: Tensor, *_: Tensor) -> Iterator[Expr | Statement]:
-        found = []
-        for start in range(0, CHUNK, lookup.lanes):
-            found.append((yield from _in_registers(Grids(layout).table, lookup, symbols, start)))
-        yield from itertools.chain(*zip(*found, strict=True))
+        found: list[list[Expr]] = []
+        for start in range(0, CHUNK, lanes):
+            whole = load(symbols, start, lanes).astype(f"uint16x{lanes}")
+            low = yield from named(whole.astype(f"uint8x{lanes}"))
+            high = yield from named((whole >> splat(8, "uint16", lanes)).astype(f"uint8x{lanes}"))
+            found.append([])
+            for each in tables:
+                found[-1].append((yield from named(lookup.code(each, low, high))))
+        for half in range(table.entry_bytes):  # each 16 bytes interleave their low halves, and then their high halves
+            order = [at // 16 * 16 + 8 * half + at % 16 // 2 + at % 2 * lanes for at in range(lanes)]
+            for parts in found:
+                yield tirx.reinterpret(f"uint32x{lanes // 4}", tirx.Shuffle(parts, order) if parts[1:] else parts[0])
 
     return _levels_instruction(lookup.name, layout, code)
 
 
 @functools.cache
-def _load_entries(layout: Layout, in_fours: bool, helper: LongLookup | None) -> Instruction:
-    """With scalar loads. Those set its pace, so it may read symbols of one byte `in_fours`.
-
-    A `helper` takes the first vector of symbols, as the vector units would otherwise wait.
-    """
+def _load_entries(layout: Layout, in_fours: bool) -> Instruction:
+    """With scalar loads. Those set its pace, so it may read symbols of one byte `in_fours`."""
     grids = Grids(layout)
     count = 4 if in_fours and len(grids.table.entries) <= 256 else 1
 
@@ -230,12 +220,9 @@ def _load_entries(layout: Layout, in_fours: bool, helper: LongLookup | None) -> 
             some = loaded[place // count]
             return tirx.reinterpret("uint32", some) >> word(place % 4 * 8) & word(255) if count > 1 else some
 
-        for half, words in enumerate((yield from _in_registers(grids.table, helper, symbols, 0)) if helper else ()):
-            yield store(levels, half * layout.rows, words)
-        rows = range(helper.lanes // 4 if helper else 0, layout.rows)
-        for row, half in itertools.product(rows, range(grids.table.entry_bytes)):
+        for row, half in itertools.product(range(layout.rows), range(grids.table.entry_bytes)):
             for number in sorted({place // count for place in grids.places(half, row)} - loaded.keys()):
                 loaded[number] = yield from named(load(symbols, number * count, count))
             yield store(levels, half * layout.rows + row, grids.levels_of(symbol, entries, half, row))
 
-    return _levels_instruction(f"load_entries{count}{helper.name if helper else ''}", layout, code)
+    return _levels_instruction(f"load_entries{count}", layout, code)

@@ -48,7 +48,6 @@ class LongLookup:
     code: Callable[[Sequence[int], Expr, Expr], Expr]
     lanes: int
     most_entries: int  # past which loading each entry from memory is quicker
-    most_shared: int = 0  # up to which it can still take a share of the work from those loads
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,7 @@ class Dot:
     fused_widen: Callable[[bool, bool], Instruction] | None = None  # the same, given whether it corrects and weighs
     multiply_shorts: Instruction | None = None  # a dot product of 16-bit numbers
     long_lookup: LongLookup | None = None
-    has_bit_fields: bool = False  # whether one scalar operation takes any byte out of a word
+    has_bit_fields: bool = False  # whether taking a byte out of a word costs less than loading it
 
     @cached_property
     def rows(self) -> int:

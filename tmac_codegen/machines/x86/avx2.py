@@ -269,17 +269,12 @@ def _look_up_codebook(values: Tensor, indices: Tensor, codebook: Tensor) -> Iter
 
 
 def _look_up_long(table: Sequence[int], index: Expr, _: Expr) -> Expr:
-    """A shuffle gives 0 for a negative index. So each 16 entries are stored as their difference from the 16 before.
-
-    Entries from 128 up are a second such table, for the index with its top bit turned over.
-    """
-    parts = []
-    for first in range(0, len(table), 128):
-        own, left = table[first : first + 128], index ^ splat(first, "uint8", 32)
-        changes = [entry ^ (own[at - 16] if at >= 16 else 0) for at, entry in enumerate(own)]
-        for start in range(0, len(own), 16):
-            parts.append(vpshufb(constant_bytes(changes, start, 16), left))
-            left = tirx.call_llvm_pure_intrin("uint8x32", "llvm.ssub.sat", left, splat(16, "uint8", 32))
+    """A shuffle gives 0 for a negative index. So each 16 entries are stored as their difference from the 16 before."""
+    changes = [entry ^ (table[at - 16] if at >= 16 else 0) for at, entry in enumerate(table)]
+    parts = (
+        vpshufb(constant_bytes(changes, start, 16), index - splat(start, "uint8", 32))
+        for start in range(0, len(table), 16)
+    )
     return functools.reduce(operator.xor, parts)
 
 
@@ -315,7 +310,8 @@ AVX2 = Machine(
         widen=ADD_PAIRS,
         fused_widen=add_pairs,
         multiply_shorts=meanings.multiply_shorts("avx2_multiply_shorts", 16, _multiply_shorts),
-        long_lookup=LongLookup("avx2_long_lookup", _look_up_long, lanes=32, most_entries=128, most_shared=256),
+        long_lookup=LongLookup("avx2_long_lookup", _look_up_long, lanes=32, most_entries=128),
+        has_bit_fields=True,
     ),
     weigh_totals=meanings.weigh_totals("avx2_weigh_totals", 16, 2, _weigh_totals),
 )
@@ -331,5 +327,6 @@ AVX_VNNI = replace(
         AVX2.dot.look_up_codebook,
         multiply_shorts=multiply_shorts(8),
         long_lookup=AVX2.dot.long_lookup,
+        has_bit_fields=True,
     ),
 )

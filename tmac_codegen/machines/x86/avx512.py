@@ -136,6 +136,7 @@ AVX512_VNNI = Machine(
         meanings.look_up_codebook("avx512_look_up_codebook", 16, _look_up_codebook),
         multiply_shorts=multiply_shorts(16),
         long_lookup=AVX2.dot.long_lookup,
+        has_bit_fields=True,
     ),
     weigh_totals=meanings.weigh_totals("avx512_weigh_totals", 16, 2, _weigh_totals),
 )
