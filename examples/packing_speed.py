@@ -1,6 +1,6 @@
 """The CPU time of packing GGUF blocks in C, and of reading them back, in seconds for each GB of blocks.
 
-    python examples/packing_speed.py [TARGET]
+    python examples/packing_speed.py [TARGET [MEMORY [TYPE...]]]
 
 The packer is the same code on every target, so any target's layouts can be timed on this CPU.
 """
@@ -15,7 +15,7 @@ import numpy as np
 from tmac_codegen.library.linking import link
 from tmac_codegen.models.ggml_types import TYPES
 from tmac_codegen.planning.contents import Entry
-from tmac_codegen.planning.registry import lineup
+from tmac_codegen.planning.registry import Wanted, lineup
 from tmac_codegen.runtime import Library
 from tmac_codegen.runtime.abi import aligned_bytes, load_library
 from tmac_codegen.runtime.manifest import shared_name
@@ -34,8 +34,9 @@ def seconds_a_gigabyte(call, calls):
     return min(times) * 1e9 / MATRIX_BYTES
 
 
-def main(target="host"):
-    layouts = {name: lineup(find_target(target), kind.format).layout for name, kind in TYPES.items()}
+def main(target="host", memory=None, *names):
+    types, wanted = {name: TYPES[name] for name in names or TYPES}, Wanted(memory=memory and float(memory))
+    layouts = {name: lineup(find_target(target), kind.format, wanted).layout for name, kind in types.items()}
     entries = [Entry(find_target("host"), layout, []) for layout in dict.fromkeys(layouts.values())]
     files = link(entries, "tmac", static=False)
     library = Library.in_memory(files)
@@ -47,7 +48,7 @@ def main(target="host"):
     raws, ours = ([(matrix.ctypes.data, matrix.size) for matrix in array] for array in (blocks, packed))
 
     print("| Type | Layout | Packing | Reading back |\n|---|---|---|---|")
-    for name, kind in TYPES.items():
+    for name, kind in types.items():
         shape = MATRIX_BYTES // (INPUTS // kind.inputs * kind.bytes), INPUTS
         layer = ctypes.byref(library.find(kind.format, shape, shape, 1))
         packings = [(layer, kind.id, *raws[i], *ours[i], None) for i in range(MATRICES)]

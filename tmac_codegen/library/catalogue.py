@@ -174,7 +174,7 @@ class Catalogue:
             symbols=self._array("uint16_t", symbols) if symbols else 0,
             values=self._array("int8_t", grid.values) if grid.values else 0,
             divisor=grid.divisor,
-            stored_pairs=self._array("uint8_t", _stored_pairs(layout.planes, grid)) if layout.planes else 0,
+            planes=self._array("uint64_t", _entries_on_planes(layout.planes, grid)) if layout.planes else 0,
         )
         return self._array("grid", [fields])
 
@@ -189,7 +189,20 @@ class Catalogue:
             )
         places = np.resize(rows, layout.rows), items[::4] if apart else items, bits
         fields = get_args(Field).index(piece.field), int(piece.per == "block"), layout.offset(piece), piece.first_bit
-        return braces(*fields, len(bits), int(planes), *(self._array("int32_t", values) for values in places))
+        arrays = (self._array("int32_t", values) for values in places)
+        return braces(*fields, len(bits), int(planes), *arrays, _together(piece, rows, items))
+
+
+def _together(piece: Piece, rows: NDArray[np.int64], items: NDArray[np.int64]) -> int:
+    bits = piece.extent("bit")
+    if piece.first_bit % 8 + bits > 8 or piece.first_bit >= 16:
+        return 0
+    for count in (4, 2, 1):
+        starts, is_even = items[::count], len(items) % count == 0
+        is_side_by_side = is_even and (items.reshape(-1, count) == starts[:, None] + bits * np.arange(count)).all()
+        if is_side_by_side and ((rows[:, None] + starts) % 8 + count * bits <= 8).all():
+            return count
+    return 0
 
 
 def _features(target: Target) -> str:
@@ -214,9 +227,11 @@ def _stored_codes(planes: Planes) -> NDArray[np.intp]:
     return np.resize(np.argsort(planes.codes), 16)
 
 
-def _stored_pairs(planes: Planes, grid: Grid) -> NDArray[np.intp]:
-    stored, levels = _stored_codes(planes), grid.levels.ravel()
-    return np.asarray(stored[levels] | stored[levels | len(planes.codes) // 2] << 4)
+def _entries_on_planes(planes: Planes, grid: Grid) -> list[str]:
+    stored, levels = _stored_codes(planes), grid.levels[:, None, :8]
+    plain, flagged = (stored[codes] >> np.arange(4)[:, None] & 1 for codes in (levels, levels | len(planes.codes) // 2))
+    eight_bytes = np.packbits(np.concatenate([plain, plain ^ flagged], 1), 2, "little")
+    return [f"{int.from_bytes(each.tobytes(), 'little'):#x}ull" for each in eight_bytes]
 
 
 def _key(levels: Sequence[int]) -> int:

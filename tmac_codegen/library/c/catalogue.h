@@ -14,6 +14,7 @@ enum { CONSTANT, INTEGER, REAL };
 typedef struct {
   int field, per_block, offset, first_bit, bits, planes;
   const int32_t *row_at, *item_at, *bit_at;
+  int together; /* for the packer: the neighbouring items, up to 4, that share a byte. 0 if an item may cross bytes. */
 } piece;
 
 /* A format's grid. A key is an entry's levels, four bits each, with the first at the very top. */
@@ -27,7 +28,8 @@ typedef struct {
   const uint16_t *symbols; /* [count][run / symbol_run] */
   const int8_t *values; /* [2^bits], or NULL */
   int divisor;
-  const uint8_t *stored_pairs; /* on weighted planes, [count][run]: a code as it is stored without its flag, and above that with it */
+  /* On weighted planes, for each entry of up to 8 codes: a byte of each of four planes, and then the bits that flags change. */
+  const uint64_t *planes;
 } grid;
 
 /* The place of an entry that starts with the first `length` levels of a key, whose others are 0. If there is none, -1. */

@@ -5,7 +5,8 @@
 
 enum { MOST_SYMBOLS = 128 }; /* in a block of 256 inputs */
 typedef lanes symbol[2];     /* its low byte, and its high byte */
-typedef uint16_t wide_lanes __attribute__((vector_size(2 * LANES)));
+typedef uint16_t wide_lanes __attribute__((vector_size(2 * LANES), may_alias));
+typedef uint64_t halves __attribute__((vector_size(LANES)));
 
 static inline lanes flag_of(int flag_run, const lanes items[ITEMS], int index) {
   return flag_run == 1 ? bits_of(items[AT_FLAGS + (index >> 3)], index & 7, splat(1)) : items[AT_FLAGS + index];
@@ -29,68 +30,88 @@ static void places_of_trits(const layout *l, lanes items[ITEMS]) {
   }
 }
 
+/* Each lane's place in the grid. They go through memory, from which single numbers are quickest to take. */
+static inline void store_places(const grid *g, const lanes items[ITEMS], int run, volatile wide_lanes *places) {
+  const lanes low = items[AT_PLACES + run], high = g->count > 256 ? items[AT_HIGH_PLACES + run] : splat(0);
+  *places = __builtin_convertvector(low, wide_lanes) | __builtin_convertvector(high, wide_lanes) << 8;
+}
+
+static inline size_t place_in(const volatile wide_lanes *places, int lane) { return ((const volatile uint16_t *)places)[lane]; }
+
+static inline void set_symbol(symbol *own, const wide_lanes *value, int is_long) {
+  (*own)[0] = __builtin_convertvector(*value, lanes), (*own)[1] = is_long ? __builtin_convertvector(*value >> 8, lanes) : splat(0);
+}
+
+/* Where symbols hold flags: `run` codes each, with `level_bits` for a code. */
+SPECIALISED void put_flags_in_symbols(const layout *l, const lanes items[ITEMS], symbol *symbols, int run, int level_bits, int flag_run) {
+  const int top = l->bits - 1, inputs = l->inputs, shift = __builtin_ctz(flag_run);
+  for (int first = 0; first < inputs; first += 8)
+#pragma clang loop unroll(full)
+    for (int i = 0; i < 8; i++) {
+      const int place = (first + i) % run * level_bits; /* a code never straddles two bytes */
+      symbols[(first + i) / run][place >> 3] |= up(flag_of(flag_run, items, (first + i) >> shift), (place & 7) + top);
+    }
+}
+
 static void to_symbols(const layout *l, const tmac_gguf_type *type, lanes items[ITEMS], symbol *symbols) {
-  const grid *g = l->grid;
-  const int each = g->run / g->symbol_run, runs = l->inputs / g->run;
-  const uint16_t *spelling = g->symbols;
+  const grid g = *l->grid;
+  const int each = g.run / g.symbol_run, runs = l->inputs / g.run, is_long = l->spelling.count > 256;
   if (!type->has_places) places_of_trits(l, items);
   for (int run = 0; run < runs; run++) {
-    symbol place = {items[AT_PLACES + run], g->count > 256 ? items[AT_HIGH_PLACES + run] : splat(0)};
     symbol *own = symbols + run * each;
-    if (g->symbols_are_places) {
-      own[0][0] = place[0], own[0][1] = place[1];
+    if (g.symbols_are_places) {
+      own[0][0] = items[AT_PLACES + run], own[0][1] = g.count > 256 ? items[AT_HIGH_PLACES + run] : splat(0);
       continue;
     }
-    const wide_lanes low = __builtin_convertvector(place[0], wide_lanes), high = __builtin_convertvector(place[1], wide_lanes);
-    const wide_lanes first = (low | high << 8) * (uint16_t)each;
-    for (int i = 0; i < each; i++) {
+    volatile wide_lanes places;
+    store_places(&g, items, run, &places);
+    if (each == 1) {
       wide_lanes found;
 #pragma clang loop unroll(full)
-      for (int lane = 0; lane < LANES; lane++) found[lane] = (spelling + i)[first[lane]];
-      own[i][0] = __builtin_convertvector(found, lanes), own[i][1] = __builtin_convertvector(found >> 8, lanes);
+      for (int lane = 0; lane < LANES; lane++) found[lane] = g.symbols[place_in(&places, lane)];
+      set_symbol(own, &found, is_long);
+    }
+    for (int i = 0; i + 1 < each; i += 2) { /* one load brings two symbols */
+      uint32_t __attribute__((vector_size(4 * LANES))) two;
+#pragma clang loop unroll(full)
+      for (int lane = 0; lane < LANES; lane++) two[lane] = *(const loose_u32 *)(g.symbols + i + place_in(&places, lane) * (size_t)each);
+      const wide_lanes both[2] = {__builtin_convertvector(two, wide_lanes), __builtin_convertvector(two >> 16, wide_lanes)};
+      set_symbol(own + i, both, is_long), set_symbol(own + i + 1, both + 1, is_long);
     }
   }
-  const int symbol_run = g->symbol_run, flag_shift = g->flags_in_symbols ? __builtin_ctz(g->flag_run) : 0;
-  for (int item = 0; g->flags_in_symbols && item < runs * each; item++)
-    for (int i = 0; i < symbol_run; i++)
-      symbols[item][flag_bit(l, i) >> 3] |= up(flag_of(g->flag_run, items, (item * symbol_run + i) >> flag_shift), flag_bit(l, i) & 7);
+  if (g.flags_in_symbols && g.symbol_run == 2 && g.level_bits == 4 && g.flag_run == 1) /* as in IQ3's wide layout */
+    put_flags_in_symbols(l, items, symbols, 2, 4, 1);
+  else if (g.flags_in_symbols)
+    put_flags_in_symbols(l, items, symbols, g.symbol_run, g.level_bits, g.flag_run);
 }
 
-/* Each code is looked up as it would be stored with either flag. That takes 16 codes of each lane at a time. */
-SPECIALISED void spell_codes(const layout *l, lanes items[ITEMS], int run) {
-  const grid *g = l->grid;
-  for (int first = 0; first < l->inputs; first += LANES) {
+/* The types with weighted planes have a flag for each code, and runs of 4 or 8. Each run gets a byte for each of four
+ * planes, in the codes' place. One square of bytes holds what two runs of each lane look up. */
+static void to_planes(const layout *l, lanes items[ITEMS]) {
+  const grid g = *l->grid;
+  for (int first = 0, runs = l->inputs / g.run; first < runs; first += 2) {
+    volatile wide_lanes places[2];
+    for (int i = 0; i < 2; i++) store_places(&g, items, first + i, places + i);
     lanes square[LANES];
-    for (int part = 0; part < LANES / run; part++) {
-      const int at = first / run + part;
-      const lanes low = items[AT_PLACES + at], high = g->count > 256 ? items[AT_HIGH_PLACES + at] : splat(0);
-      const wide_lanes places = __builtin_convertvector(low, wide_lanes) | __builtin_convertvector(high, wide_lanes) << 8;
 #pragma clang loop unroll(full)
-      for (int lane = 0; lane < LANES; lane++)
-        __builtin_memcpy(lane_of(square + lane, part * run), g->stored_pairs + places[lane] * run, run);
-    }
+    for (int lane = 0; lane < LANES; lane++)
+      square[lane] = (lanes)(halves){g.planes[place_in(places, lane)], g.planes[place_in(places + 1, lane)]};
     transpose(square);
 #pragma clang loop unroll(full)
-    for (int i = 0; i < LANES; i++) {
-      const lanes flags = items[AT_FLAGS + (first + i) / 8], is_clear = (lanes)((flags & splat(1 << i % 8)) == 0);
-      items[AT_CODES + first + i] = (square[i] & is_clear) | (bits_of(square[i], 4, splat(15)) & ~is_clear);
+    for (int i = 0; i < 2; i++) {
+      const int input = (first + i) * g.run;
+      const lanes flags = bits_of(items[AT_FLAGS + input / 8], input % 8, splat(0xff));
+      for (int plane = 0; plane < 4; plane++)
+        items[AT_CODES + 4 * (first + i) + plane] = square[8 * i + plane] ^ (square[8 * i + 4 + plane] & flags);
     }
   }
-}
-
-/* The types with weighted planes have a flag for each code, and runs of 4 or 8. Codes keep bits above their own. */
-static void to_planes(const layout *l, lanes items[ITEMS]) {
-  if (l->grid->run == 8)
-    spell_codes(l, items, 8);
-  else
-    spell_codes(l, items, 4);
 }
 
 static void set_place(lanes items[ITEMS], int run, int lane, int place) {
   *lane_of(items + AT_PLACES + run, lane) = (uint8_t)place, *lane_of(items + AT_HIGH_PLACES + run, lane) = (uint8_t)(place >> 8);
 }
 
-/* The inverse of to_planes, into flags that are 0. */
+/* From the codes as they are stored, into flags that are 0. */
 static int from_planes(const layout *l, lanes items[ITEMS]) {
   const grid *g = l->grid;
   const int flag_bit = l->bits - 1;

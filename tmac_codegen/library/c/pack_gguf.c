@@ -93,6 +93,24 @@ static void put_planes(const records *out, const piece *p, int start, const lane
   }
 }
 
+/* From what to_planes left. */
+static void put_weighted_planes(const records *out, const layout *l, const piece *p, int start, const lanes *bytes) {
+  const int32_t *item_at = p->item_at;
+  const int fours = l->inputs / 4, step = l->grid->run / 4;
+  for (int plane = 0; plane < p->bits; plane++) {
+    const lanes *byte = bytes + p->first_bit + plane;
+    for (int four = 0, first = start + p->bit_at[plane]; four < fours; four += step, byte += 4) {
+      const int at = first + item_at[four], next = first + item_at[four + step - 1];
+      if (next == at + 4 && at % 8 == 0) {
+        merge_byte(out, at >> 3, *byte);
+        continue;
+      }
+      merge_byte(out, at >> 3, up(*byte & 15, at & 7));
+      if (step == 2) merge_byte(out, next >> 3, up(bits_of(*byte, 4, splat(15)), next & 7));
+    }
+  }
+}
+
 /* Four codes go to one place in four neighbouring bytes, which the next fours often share. */
 static void put_codes(const records *out, const piece *p, int start, const lanes *codes, int fours) {
   const lanes mask = low_mask(p->bits);
@@ -120,16 +138,25 @@ static int put_symbols(const records *out, const layout *l, const piece *p, int 
   return TMAC_OK;
 }
 
+/* A piece's bits of `together` neighbouring symbols lie side by side in one byte. */
+SPECIALISED void put_symbol_bits(const records *out, const piece p, int start, const symbol *symbols, int count, int together) {
+  const lanes mask = low_mask(p.bits);
+  for (int item = 0; item < count; item += together) {
+    const int at = start + p.item_at[item];
+    lanes bits = {0};
+    for (int i = 0; i < together; i++) bits |= up(bits_of(symbols[item + i][p.first_bit >> 3], p.first_bit & 7, mask), i * p.bits);
+    merge_byte(out, at >> 3, up(bits, at & 7));
+  }
+}
+
 static void put_table_symbols(const records *out, const layout *l, const piece *p, int start, const symbol *symbols) {
-  const int32_t *item_at = p->item_at;
-  const int count = l->inputs / l->grid->symbol_run, bits = p->bits, byte = p->first_bit >> 3, shift = p->first_bit & 7;
-  const lanes mask = low_mask((int)least(bits, 8));
-  for (int item = 0; item < count; item++) {
-    const int at = start + item_at[item];
-    if (byte < 2 && shift + bits <= 8 && (at & 7) + bits <= 8) /* as in every built-in layout */
-      merge_byte(out, at >> 3, up(bits_of(symbols[item][byte], shift, mask), at & 7));
-    else
-      put_value(out, p, at, symbols[item], 2);
+  const int count = l->inputs / l->grid->symbol_run;
+  switch (p->together) {
+    case 4: put_symbol_bits(out, *p, start, symbols, count, 4); break;
+    case 2: put_symbol_bits(out, *p, start, symbols, count, 2); break;
+    case 1: put_symbol_bits(out, *p, start, symbols, count, 1); break;
+    default:
+      for (int item = 0; item < count; item++) put_value(out, p, start + p->item_at[item], symbols[item], 2);
   }
 }
 
@@ -170,7 +197,12 @@ static int put_piece(const records *out, const layout *l, const piece *p, int ro
   const int start = piece_start(l, p, row) + 8 * share * l->record_bytes;
   const lanes *values = items + first_item(l, p, share);
   switch (p->field) {
-    case CODES: (p->planes ? put_planes : put_codes)(out, p, start, values, l->inputs / 4); break;
+    case CODES:
+      if (l->stored_codes)
+        put_weighted_planes(out, l, p, start, values);
+      else
+        (p->planes ? put_planes : put_codes)(out, p, start, values, l->inputs / 4);
+      break;
     case SYMBOLS:
       if (!has_table(l)) return put_symbols(out, l, p, start, values);
       put_table_symbols(out, l, p, start, symbols);
