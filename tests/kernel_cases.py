@@ -49,7 +49,13 @@ BINARY_CODED = [  # the widest range that planes take, with one level of scales 
     Format(4, 32, super_group=256, sub_bits=6, sub_signed=True, grid=Grid.binary_coded((22, 11, 7, 3), 16)),
     Format(2, 128, grid=Grid.binary_coded((3, 1))),
 ]
-EVERY_FORMAT = list(dict.fromkeys([*map(Format.parse, [*FORMATS, "w2g128-ternary"]), WIDE_GRID, *BINARY_CODED]))
+_TRITS = list(itertools.product(range(3), repeat=4))
+OWN_TERNARY = [  # values with one level of scales: with a factor in common, and with unequal middles
+    Format(2, 256, grid=Grid(_TRITS, (-2, 0, 2, 0), name="doubled")),
+    Format(3, 256, grid=Grid(_TRITS, (-3, 1, 5, 0, -6, -2, 2, 0), 4, flag_run=8, name="shifted")),
+]
+_OWN_GRIDS = WIDE_GRID, *BINARY_CODED, *OWN_TERNARY
+EVERY_FORMAT = list(dict.fromkeys([*map(Format.parse, [*FORMATS, "w2g128-ternary"]), *_OWN_GRIDS]))
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from tools import run
 
 import tmac_codegen as tmac
 from tmac_codegen import Format, Grid, TmacError
-from tmac_codegen.knobs import Problem
+from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts import ternary
 from tmac_codegen.layouts.drawing import draw
 from tmac_codegen.layouts.planes32 import planes32
-from tmac_codegen.planning import choosing
+from tmac_codegen.planning import choosing, records
 from tmac_codegen.planning.records import Record
 from tmac_codegen.planning.registry import Wanted, lineup
 from tmac_codegen.runtime import store
@@ -117,3 +117,11 @@ def test_results_for_any_codebook_apply_to_a_small_one():
     earlier, schedule = Problem(Workload.parse("w4g32c-e8m0:64x256"), 1), rivals.favourite(1)
     record = Record("cpu", "avx2", earlier, rivals.layout.name, schedule.name, "", schedule.plainest(), "best")
     assert choosing.choose(problem, rivals, [choosing.Winner(record, False)]).origin.startswith("your results")
+
+
+def test_a_log_keeps_a_result_for_a_small_codebook(tmp_path):
+    problem = Problem(Workload.parse("NVFP4:64x256"), 1)
+    record = Record("cpu", "avx2", problem, "codes16", "avx2-dot", "", Knobs(tokens=1), "best")
+    records.append(tmp_path / "trials.jsonl", record)
+    assert list(records.read_log(tmp_path / "trials.jsonl")) == [record]
+    assert record.to_json()["version"] == 4

@@ -17,7 +17,7 @@ from tvm import te, tirx
 from ..layouts.ternary import RUN, Trits
 from ..runtime.layout import Layout, Piece
 from .definition import Definition, nibble
-from .rounding import Rounded, Rounding, added_in_pairs
+from .rounding import Rounded, Rounding, added_in_pairs, by_group
 from .types import Expr, Index, Tensor
 from .workspace import Workspace
 
@@ -38,7 +38,7 @@ def table_shape(layout: Layout) -> tuple[int, int]:
 
 def workspace(layout: Layout) -> Workspace:
     parts = {"tables": ((layout.steps, *table_shape(layout)), "int8"), "unit": ((), "float32")}
-    return Workspace(parts | ({} if layout.format.grid.values else {"total": ((1,), "float32")}), alignment=16)
+    return Workspace(parts | ({"total": by_group(layout)} if layout.groups == 1 else {}), alignment=16)
 
 
 def selections(

@@ -15,7 +15,7 @@ from ..storage.home import digest, records_folder
 from ..workloads import Workload
 from ..workloads.attention import Attention
 
-VERSION = 3  # the latest. A record has the least that its format needs.
+VERSION = 4  # the latest. A record has the least that its format needs.
 LOG_NAME = "trials.jsonl"
 
 # "best" is the winner of a retiming. Only those are applied: a single trial may just have been lucky.
