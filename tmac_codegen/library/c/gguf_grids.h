@@ -97,7 +97,6 @@ static void to_planes(const layout *l, lanes items[ITEMS]) {
     for (int lane = 0; lane < LANES; lane++)
       square[lane] = (lanes)(halves){g.planes[place_in(places, lane)], g.planes[place_in(places + 1, lane)]};
     transpose(square);
-#pragma clang loop unroll(full)
     for (int i = 0; i < 2; i++) {
       const int input = (first + i) * g.run;
       const lanes flags = bits_of(items[AT_FLAGS + input / 8], input % 8, splat(0xff));
