@@ -42,6 +42,7 @@ def compile_c(name: str, files: Mapping[str, bytes], target: Target, hosted: boo
     """Compiles one of `files` for the plainest CPU of the target's kind. Only `hosted` code may use libc."""
     triple = target.triple.replace("msvc", "gnu") if hosted else target.triple  # zig has MinGW's headers
     flags = ["-target", triple, "-std=c11", "-O2", "-fno-stack-protector", "-Wall", "-Wextra", "-Werror"]
+    flags.append("-Wno-pass-failed")  # a hint to unroll may be declined, as on a CPU whose plainest form has no vectors
     flags += ["-fPIC"] * (target.system != "windows") + [*architecture(target.arch).c_flags]
     flags += ["-nostdinc", "-isystem", str(_ZIG / "lib" / "include")]
     if hosted:
