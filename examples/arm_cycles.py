@@ -102,6 +102,6 @@ if __name__ == "__main__":
     print("| Format | One token: cycles | Ratio | On Oryon | Prompt: cycles | Ratio | On Oryon |\n" + "|---" * 7 + "|")
     for name in sys.argv[2:] or [*FORMATS.split(), *GRIDS.split()]:
         token, prompt = theirs(name)
-        for label, memory in [(name, None), *[(f"{name}, wide", 1.6)] * (name in GRIDS.split())]:
+        for label, memory in [(name, None), *[(f"{name}, wide", 1.6)] * name.startswith(("IQ2", "IQ3"))]:
             row = [label, *cells(ours(name, 1, memory), token), *cells(ours(name, 256, memory), prompt)]
             print(f"| {' | '.join(row)} |", flush=True)

@@ -27,6 +27,8 @@ class NeonLookup(LookupSchedule):
         format, tokens = problem.workload.format, min(problem.batch, 2)
         roomy = format.bits <= 2 and (tokens == 1 or not 0 < format.group < 128)
         unroll = 1 if format.super_group else (8 if roomy else 4) // tokens
+        if format.super_group and format.grid.flag_run == 1 and tokens == 1:
+            unroll = 2  # the groups that share a byte of sub-scales
         if format.bits == 1:
             unroll = min(unroll, 4)  # with more, the sums spill
         return super().heuristic(problem).but(unroll=unroll)

@@ -40,11 +40,12 @@ class Grids(ByWords):
 
     @staticmethod
     def layouts(format: Format, machine: Machine) -> list[Layout]:
-        """The wide one is the faster, unless two permutes can look the whole table up."""
+        """The wide one is the faster, unless each symbol is one byte, which two permutes can look up."""
         if not format.grid:
             return []
         own, wide = (grids16 if machine.dot.has_long_tables else whole_grids16)(format), wide_grids16(format)
-        return [own, wide] if machine.dot.has_long_tables and len(Grids(own).table.entries) <= 256 else [wide, own]
+        is_quick = machine.dot.has_long_tables and 128 < len(Grids(own).table.entries) <= 256
+        return [own, wide] if is_quick else [wide, own]
 
     @property
     def table(self) -> Table:
