@@ -154,7 +154,9 @@ def test_the_integer_accumulators_worst_cases(case):
     runs = np.array([[1, 1, 1, 1], [63.5, 63.5, 63.5, 61.5], [1, 0, 0, 0]], np.float32)
     x = np.tile(np.concatenate([runs, -runs]), (7, 2048 // 4))
     if (plan := plan_of(case)) and plan.decoder.mixes:  # it rounds a - b/16 and b, so those are made equal
-        x[:, np.arange(2048) % 8 < 4] *= 17 / 16
+        record, place = np.divmod(np.arange(2048), case.layout.inputs)
+        has_partner = np.r_[record[4:] == record[:-4], [False] * 4]
+        x[:, (place % 8 < 4) & has_partner] *= 17 / 16
     for code in (0, top):
         for sub in format.sub_range if format.super_group else [0]:
             zeros = {"zeros": top - code} if has_free_zeros(format) else {}
