@@ -2,8 +2,11 @@
 
 # ruff: noqa: F811
 import getpass
+import itertools
 import json
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -37,10 +40,19 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def printed(prefix, model):
-    """What stock's llama-perplexity itself says. It may exit before its last line, but not before the chunks'."""
+    """What stock's llama-perplexity itself says.
+
+    A thread prints its log, and is not waited for. So the program is held at its exit until the last line is out.
+    """
     (text := model.with_name("text")).write_bytes(comparing.Trial(1, 1, 1, 1).sample())
-    options = "-m", model, "-f", text, "-t 1 -c 256 -b 256 --chunks 2 --device none 2>&1"
-    return run("bash", "-c", " ".join(map(str, [prefix / "bin/llama-perplexity", *options])))
+    holder, source = model.with_name("holder.so"), "__attribute__((destructor)) void hold(void) { sleep(60); }"
+    run("gcc", "-shared", "-fPIC", "-include", "unistd.h", "-xc", "-", "-o", holder, input=source)
+    options = "-m", model, "-f", text, *shlex.split("-t 1 -c 256 -b 256 --chunks 2 --device none")
+    command = "env", f"LD_PRELOAD={holder}", prefix / "bin/llama-perplexity", *options
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as program:
+        said = "".join(itertools.takewhile(lambda line: "Final estimate" not in line, program.stdout))
+        program.kill()
+    return said
 
 
 @pytest.fixture
