@@ -235,8 +235,15 @@ def test_a_phone_that_cannot_be_used_gets_one_clear_error(command, script, cause
 )
 def test_androids_emulator_is_known_under_any_serial(phone, command, line, emulated):
     command("getprop", f"echo '[ro.build.type]: [user]'; echo '{line}'")
-    with open_device(phone) as device:
+    with open_device(phone, "x86_64") as device:
         assert device.is_emulator == emulated
+
+
+@pytest.mark.parametrize("words", [f"tune {WORKLOAD}", f"bench {WORKLOAD}", "compare m.gguf", "survey m.gguf -o out"])
+def test_no_command_times_an_emulator(phone, command, capsys, words):
+    command("getprop", "echo '[ro.boot.qemu]: [1]'")
+    assert main([*words.split(), "--device", phone]) == 1
+    assert "is an emulator, whose times say nothing" in capsys.readouterr().err
 
 
 def test_a_phones_ring_follows_its_own_cache(phone, monkeypatch):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -90,8 +89,6 @@ class Bench:
             raise TmacError("a bundle has its own target, layouts, schedules and knobs: name either it or them")
         if field.llama_cpp is not None and LLAMA_CPP not in field.peers:
             raise TmacError(f"--llama-cpp names a peer's folder: add --against {LLAMA_CPP}")
-        if device.is_emulator:
-            raise TmacError(f"{device.name} is an emulator, whose times say nothing of a real CPU")
         self._field, self._device, self.target = field, device, device.target(field.target)
         self._visits = venues.Visits(device, field.peers, field.llama_cpp) if isinstance(device, RemoteDevice) else None
         self.versions: dict[str, str] = {}
@@ -126,10 +123,7 @@ class Bench:
         """A device's are verified there, as every contender is before it is timed."""
         field, device = self._field, self._device
         if field.bundle is not None:
-            content = manifest.read_manifest(Path(field.bundle))
-            shared = manifest.shared_name(content)
-            binary = manifest.read_binary(Path(field.bundle), content, shared)
-            files = {manifest.NAME: json.dumps(content).encode(), shared: binary}
+            files = manifest.loadable_files(Path(field.bundle))
             with device.load(files, field.bundle):  # for an error that names it
                 return {OURS: files}
         return {

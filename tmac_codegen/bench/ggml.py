@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..devices import programs
 from ..devices.harness import ThisProcess
-from ..devices.process import Process
+from ..devices.process import Block, Process
 from ..runtime.errors import TmacError
 from ..targets import Target
 
@@ -88,6 +88,12 @@ class Graph:
     def context(self, size: int, with_data: bool) -> int:
         made = self.ggml.process.call(self.ggml.adapter("init"), self.ggml.address("init"), size, not with_data)
         return self.own(made, self.ggml.address("free"))
+
+    def tensor(self, context: int, type_id: int, sizes: tuple[int, int, int], data: Block) -> int:
+        """In a context that holds data."""
+        made = self.ggml("new_tensor_3d", context, type_id, *sizes)
+        self.ggml.process.call(self.ggml.process.memcpy, self.ggml("get_data", made), data, data.size)
+        return made
 
     def output(self) -> NDArray[np.float32]:
         data = self.ggml.read(self.ggml("get_data", self.result), 4 * self._shape[0] * self._shape[1])

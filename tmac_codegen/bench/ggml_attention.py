@@ -21,17 +21,13 @@ class AttentionGraph(Graph):
         room = copies * (self.nbytes + 4 * int(np.prod(call.shape)) + 4096) + call.q.nbytes + mask.nbytes + _ROOM
         context = self.context(room, with_data=True)
 
-        def tensor(type: str, sizes: tuple[int, ...], data: Block) -> int:
-            made = ggml("new_tensor_3d", context, TYPE_IDS[type], *sizes)
-            process.call(process.memcpy, ggml("get_data", made), data, data.size)
-            return made
-
         def by_heads(type: str, size: int, shape: tuple[int, ...], data: Block) -> int:
-            return ggml("permute", context, tensor(type, (size, shape[2], shape[1]), data), 0, 2, 1, 3)
+            by_tokens = self.tensor(context, TYPE_IDS[type], (size, shape[2], shape[1]), data)
+            return ggml("permute", context, by_tokens, 0, 2, 1, 3)
 
         keys, values = call.cache.keys, call.cache.values
         q = by_heads("F32", keys.size, call.q.shape, process.holding(call.q[0]))
-        bias = tensor("F16", (mask.shape[1], len(mask), 1), process.holding(mask))
+        bias = self.tensor(context, TYPE_IDS["F16"], (mask.shape[1], len(mask), 1), process.holding(mask))
         k_data, v_data, scale = map(process.holding, (call.k[0], call.v[0], np.array([call.scale], np.float32)))
         self.graph = ggml("new_graph_custom", context, 4 * copies + 8, False)
         for _ in range(copies):

@@ -46,8 +46,6 @@ def setting_of(options: Namespace, device: "Device") -> "comparing.Setting":
         options.cache,
         takes_all=bool(options.schedule),
     )
-    if device.is_emulator:
-        raise TmacError(f"{device.name} is an emulator, whose times say nothing of a real CPU")
     place = places.place_of(device, options.device)
     with printing.working("Fetching the model" if options.device == "local" else "Sending the model"):
         return comparing.Setting.of(device, place, options.model, trial, options.llama_cpp, options.ik_llama_cpp)

@@ -18,7 +18,7 @@ from ..compiler.steps import unroll, vectorize
 from ..definitions.operands import At, Operands
 from ..definitions.types import Expr, Index, Statement, Tensor
 from ..layouts.fields import SLAB
-from ..layouts.ternary import TABLE
+from ..layouts.ternary import TABLE, is_in_base_3
 from ..machines.instruction import Instruction, constant_bytes, load, named, repeated, splat
 from ..machines.machine import Machine
 from ..runtime.layout import Field, Layout, Piece
@@ -30,7 +30,7 @@ CHUNK = 4 * TABLE.run
 class Ternary(Decoder):
     @staticmethod
     def reads(layout: Layout) -> bool:
-        return layout.table == TABLE
+        return is_in_base_3(layout)
 
     @property
     def slab(self) -> int:

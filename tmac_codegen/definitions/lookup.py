@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from tvm import te, tirx
 
 from ..layouts.fields import SLAB
-from ..layouts.ternary import TABLE
+from ..layouts.ternary import is_in_base_3
 from ..runtime.layout import USUAL_TABLE_SIZE, Layout, Piece
 from . import scaling, tables, ternary
 from .definition import Definition, axis, looked_up, nibble
@@ -28,7 +28,7 @@ Bytes = Callable[[Piece, Index], Expr]  # reads one of a step's pieces
 
 
 def workspace(layout: Layout) -> Workspace:
-    return (ternary if layout.table == TABLE else tables).workspace(layout)
+    return (ternary if is_in_base_3(layout) else tables).workspace(layout)
 
 
 def sum_type(layout: Layout, sum_bits: int) -> str:
@@ -56,7 +56,7 @@ def over_planes(layout: Layout, byte_of: Bytes, row: Index, table: Index, entry:
     planes = zip(indices(layout, byte_of, row, table), layout.plane_weights, strict=True)
     first, *rest = (
         looked_up(value, entry, index) * tirx.convert(weight).astype(str(value.ty))
-        for index, weight in (ternary.selections(layout, byte_of, row, table) if layout.table == TABLE else planes)
+        for index, weight in (ternary.selections(layout, byte_of, row, table) if is_in_base_3(layout) else planes)
     )
     return sum(rest, first)
 
@@ -65,10 +65,11 @@ def accumulate(
     layout: Layout, streams: int = 1, tokens: int = 1, sum_bits: int = 16, weighs: bool = False
 ) -> Definition:
     """If it `weighs`, each term is multiplied by its group's sub-scale, and a span has a single sum."""
-    given, dtype = Operands(layout, workspace(layout), streams, tokens), sum_type(layout, sum_bits)
+    tabled, dtype = workspace(layout), sum_type(layout, sum_bits)
+    given = Operands(layout, tabled, streams, tokens)
     sub_scales = scaling.sub_scales(given, "found", "sub_scales", "int16") if weighs and layout.groups > 1 else None
     groups = layout.groups * tables.parts_of_group(layout) if sub_scales is None else 1
-    (_, count, entries), _ = workspace(layout).parts["tables"]
+    (_, count, entries), _ = tabled.parts["tables"]
     steps = layout.steps // groups
     step, table, entry = axis(steps, "step"), axis(count, "table"), axis(entries, "entry")
 
@@ -85,5 +86,5 @@ def accumulate(
         return te.sum(term, [step, table, entry])
 
     found = given.stage("found", (groups, layout.rows), lookups)
-    bias = -1 if layout.table == TABLE and not layout.values else 0  # a trit is its code less 1
+    bias = -1 if is_in_base_3(layout) and not layout.values else 0  # a trit is its code less 1
     return scaling.scaled(given, found, bias, weighed=sub_scales is not None)

@@ -31,13 +31,9 @@ def _trits(layout: Layout) -> Trits:
     return trits
 
 
-def table_shape(layout: Layout) -> tuple[int, int]:
-    """The tables in a step, and their entries."""
-    return layout.step // RUN, 16 * (2 + len(_trits(layout).middles))
-
-
 def workspace(layout: Layout) -> Workspace:
-    parts = {"tables": ((layout.steps, *table_shape(layout)), "int8"), "unit": ((), "float32")}
+    entries = 16 * (2 + len(_trits(layout).middles))
+    parts = {"tables": ((layout.steps, layout.step // RUN, entries), "int8"), "unit": ((), "float32")}
     return Workspace(parts | ({"total": by_group(layout)} if layout.groups == 1 else {}), alignment=16)
 
 

@@ -6,14 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..runtime.errors import TmacError
 from .device import Device
-from .links import connector
+from .links import connector, untimeable
 from .local import LocalDevice
 from .remote import RemoteDevice
 
 
 def open_device(address: str, arch: str | None = None) -> Device:
-    """`arch` is that of the code to be run, which tells an emulator what to be."""
-    return LocalDevice() if address == "local" else RemoteDevice(address, connector(address, arch))
+    """An emulator is refused unless it is only to check code. `arch` is then that code's, and tells it what to be."""
+    if address == "local":
+        return LocalDevice()
+    device = RemoteDevice(address, connector(address, arch))
+    if device.is_emulator and not arch:
+        device.close()
+        raise untimeable(address)
+    return device
 
 
 @contextlib.contextmanager

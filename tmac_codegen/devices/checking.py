@@ -1,6 +1,5 @@
 """Runs a bundle's kernels and packed weights against the reference."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from ..runtime import store
 from ..runtime.errors import TmacError
 from ..runtime.files import PathLike
 from ..runtime.library import Library
-from ..runtime.manifest import NAME, WEIGHTS_NAME, check_files, read_binary, read_manifest, shared_name
+from ..runtime.manifest import WEIGHTS_NAME, check_files, loadable_files, read_manifest
 from .addresses import open_device
 from .kinds import KINDS, Check
 from .process import Files
@@ -41,8 +40,7 @@ def check(folder: PathLike, device: str = "local") -> Iterator[Result]:
     # The manifest doesn't list weights that an earlier export left, nor any in release 0.1. They have checksums too.
     path = folder / WEIGHTS_NAME
     layers = store.Stored(path) if path.is_file() and store.is_ours(path) else {}
-    shared = shared_name(content)
-    files = {NAME: json.dumps(content).encode(), shared: read_binary(folder, content, shared)}
+    files = loadable_files(folder)
     if device != "local" and "linux" not in content["system"]:
         raise TmacError(f"{folder} was exported for {content['system']}, and a device runs Linux or Android")
     arch = content["system"].partition("-")[0]

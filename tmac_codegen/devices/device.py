@@ -32,7 +32,6 @@ class Device(ABC):
     cores: int
     default_threads: int
     cache_bytes: int | None = None  # of its last caches, if it is not this machine
-    is_emulator = False
     may_overheat = False
     spare = 0  # how many more devices its address could have reached
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-Reader = Callable[
-    [Sequence[str]], Mapping[str, str]
-]  # from patterns of paths, to the text of each file that it can read
+# From patterns of paths, to the text of each file that it can read.
+Reader = Callable[[Sequence[str]], Mapping[str, str]]
 
 CLASSES = "/sys/class"
 

@@ -79,9 +79,13 @@ def connector(address: str, arch: str | None = None) -> Callable[[], Link]:
         return functools.partial(Rpc, farm)
     if found := re.fullmatch(r"qemu(?::(.+))?", address):
         if not arch:
-            raise TmacError(f"{address} is an emulator, whose times say nothing of a real CPU: it serves only `check`")
+            raise untimeable(address)
         return _emulated(arch, found[1])
     raise TmacError(f"{address!r} is not a device: write {_FORMS}")
+
+
+def untimeable(address: str) -> TmacError:
+    return TmacError(f"{address} is an emulator, whose times say nothing of a real CPU: it serves only `check`")
 
 
 def _best_model(arch: str, command: str) -> str:

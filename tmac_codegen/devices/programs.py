@@ -53,8 +53,7 @@ def peak(target: Target) -> bytes | None:
     """Runs the target's byte dot product at its peak rate, unless its architecture comes without a peak.c."""
     if not (path := architecture(target.arch).folder / "peak.c").exists():
         return None
-    features = " | ".join(f"HAS_{feature.upper()}" for feature in sorted(target.features)) or 0
-    main = f"#define FEATURES ({features})\n".encode() + (_HERE / "peak_on_threads.c").read_bytes()
+    main = f"#define FEATURES ({target.features_in_c})\n".encode() + (_HERE / "peak_on_threads.c").read_bytes()
     return shared_library({"main.c": main, **_read(path)}, target, PEAK)
 
 

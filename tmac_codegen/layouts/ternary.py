@@ -38,6 +38,10 @@ def _entry(symbol: int) -> int:
 TABLE = Table(run=4, width=2, entries=tuple(map(_entry, range(128))))
 
 
+def is_in_base_3(layout: Layout) -> bool:
+    return layout.table == TABLE
+
+
 class Trits(NamedTuple):
     """A weight's value is `spacing · (level - 1) + middles[flag]`."""
 

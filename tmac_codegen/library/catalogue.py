@@ -18,7 +18,6 @@ from ..runtime.formats import GGUF_TYPES, Format
 from ..runtime.grids import Grid
 from ..runtime.layout import Axis, Field, Layout, Piece, Planes, Table
 from ..storage.home import digest
-from ..targets import Target
 from .initialisers import braces, struct
 
 _MOST_ROWS, _LONGEST_SPAN = 64, 512  # the driver's buffers
@@ -61,7 +60,7 @@ class Catalogue:
         return braces(
             self._array("const char *", [*(f'"{name}"' for name in names), 0]),
             f'"{entry.target.name}"',
-            _features(entry.target),
+            entry.target.features_in_c,
             self._layout(entry.layout),
             len(plans),
             self._array("plan", plans),
@@ -82,7 +81,7 @@ class Catalogue:
             key_bytes=keys.nbytes,
             value_bytes=values.nbytes,
             target=f'"{entry.target.name}"',
-            features=_features(entry.target),
+            features=entry.target.features_in_c,
             choice_count=len(choices),
             choices=self._array("attention_kernels", choices),
         )
@@ -203,10 +202,6 @@ def _together(piece: Piece, rows: NDArray[np.int64], items: NDArray[np.int64]) -
         if is_side_by_side and ((rows[:, None] + starts) % 8 + count * bits <= 8).all():
             return count
     return 0
-
-
-def _features(target: Target) -> str:
-    return " | ".join(f"HAS_{feature.upper()}" for feature in sorted(target.features)) or "0"
 
 
 def _names(format: Format, in_bundle: set[Format]) -> list[str]:

@@ -152,9 +152,7 @@ class OnDevice(Place):
         if content["system"] != f"{self.shell.arch}-linux-{'android' if self._system == 'android' else 'gnu'}":
             own = f"{self._system} on {self.shell.arch}"
             raise TmacError(f"{bundle} was exported for {content['system']}, and {self.shell.address} is {own}")
-        if (name := f"libggml-{content['name']}.so") not in content["files"]:
-            raise TmacError(f"{bundle} has no plug-in: export it again with --ggml")
-        manifest.read_binary(Path(bundle), content, name)  # for its checksum
+        name = running.plugin_of(Path(bundle), content["system"]).name
         sent = [name, *({manifest.WEIGHTS_NAME} & set(content["files"]))]
         path = self.shell.send("plug-in", {each: Path(bundle, each) for each in sent}) / name
         way_in = "GGML_BACKEND_PATH" if self._system == "android" else "LD_PRELOAD"

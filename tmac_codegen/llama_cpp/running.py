@@ -51,7 +51,7 @@ def variables(bundle: PathLike | None, memory: float | None) -> dict[str, str]:
     check_memory(memory)
     if bundle is not None and memory is not None:
         raise TmacError("a bundle's layouts are fixed: give --memory to `tmac export` instead")
-    plugin, found = None if bundle is None else _plugin_of(Path(bundle)), {}
+    plugin, found = None if bundle is None else plugin_of(Path(bundle), find_target("host").triple), {}
     try:
         if not plugin:
             plugin = _on_demand_plugin(find_target("host"), memory)
@@ -169,9 +169,9 @@ def _build_plugin(target: Target) -> bytes:
     return on_demand_plugin(types, widenings(types, target), target)
 
 
-def _plugin_of(bundle: Path) -> Path:
+def plugin_of(bundle: Path, triple: str) -> Path:
     content = manifest.read_manifest(bundle)
-    name = manifest.library_names(f"ggml-{content['name']}", find_target("host").triple)[1]
+    name = manifest.library_names(f"ggml-{content['name']}", triple)[1]
     if name not in content["files"]:
         raise TmacError(f"{bundle} has no plug-in for this system: export it again with --ggml")
     manifest.read_binary(bundle, content, name)  # for its checksum

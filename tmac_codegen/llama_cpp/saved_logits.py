@@ -14,9 +14,8 @@ _HEAD = np.dtype([("magic", "S8"), ("window", "<i4"), ("vocabulary", "<i4"), ("w
 class SavedLogits:
     tokens: NDArray[np.int32]  # (windows, tokens in each)
     scales: NDArray[np.float32]  # of each position
-    levels: NDArray[
-        np.uint16
-    ]  # a log-probability is the scale times this, plus the constant; those far below the top are 0
+    # A log-probability is the scale times its level, plus the constant. Levels far below the top are 0.
+    levels: NDArray[np.uint16]
     constants: NDArray[np.float32]
 
     @staticmethod

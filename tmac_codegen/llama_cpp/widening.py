@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..layouts import ternary
+from ..layouts.ternary import is_in_base_3
 from ..planning.memory import growth
 from ..planning.registry import Wanted, lineup
 from ..runtime.formats import Format
@@ -24,7 +24,7 @@ def widenings(types: Sequence[str], target: Target) -> Iterator[Widening]:
     """Decoding in place takes about the same time for each entry that it looks up, and a wide layout saves that."""
     for name in types:
         compact, wide = (lineup(target, Format.parse(name), Wanted(memory=each)).layout for each in (COMPACT, WIDE))
-        if compact.table and wide.record_bytes / wide.rows > compact.record_bytes / compact.rows:
-            added = (wide.record_bytes / wide.rows - compact.record_bytes / compact.rows) / compact.inputs
-            saved = (_SHARE_IN_BASE_3 if compact.table == ternary.TABLE else 1) / compact.table.run
+        added = (wide.record_bytes / wide.rows - compact.record_bytes / compact.rows) / compact.inputs
+        if compact.table and added > 0:
+            saved = (_SHARE_IN_BASE_3 if is_in_base_3(compact) else 1) / compact.table.run
             yield Widening(name, growth(compact), growth(wide), saved / added)

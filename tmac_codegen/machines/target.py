@@ -34,6 +34,11 @@ class Target:
         return f"{self.arch}-{SYSTEMS[self.system]}"
 
     @property
+    def features_in_c(self) -> str:
+        """As an expression of machine.h's flags."""
+        return " | ".join(f"HAS_{feature.upper()}" for feature in sorted(self.features)) or "0"
+
+    @property
     def runs_here(self) -> bool:
         return (self.arch, self.system) == (cpu.ARCH, SYSTEM) and self.features <= features_here()
 

@@ -71,6 +71,12 @@ def read_binary(folder: Path, manifest: dict[str, Any], name: str) -> bytes:
     return binary
 
 
+def loadable_files(folder: Path) -> dict[str, bytes]:
+    """The manifest and the shared library, by name."""
+    shared = shared_name(manifest := read_manifest(folder))
+    return {NAME: encode(manifest), shared: read_binary(folder, manifest, shared)}
+
+
 def check_files(folder: Path, manifest: dict[str, Any]) -> None:
     for name, expected in manifest["files"].items():
         _require_match(folder / name, file_checksum(_present(folder / name)), expected)

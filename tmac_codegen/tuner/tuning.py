@@ -82,8 +82,6 @@ def tune(
         raise TmacError("layouts are compared with all their schedules and knobs: leave out the schedule and the pins")
     with open_devices(device) as devices, contextlib.ExitStack() as stack:
         machine = devices[0]
-        if any(each.is_emulator for each in devices):
-            raise TmacError(f"{device} is an emulator, whose times say nothing of a real CPU: tune on a real device")
         found = machine.target(target)
         selection = select(workloads, [found])
         counts = [machine.default_threads] if threads is None else _listed(threads)

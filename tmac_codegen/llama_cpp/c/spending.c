@@ -63,16 +63,20 @@ void plan_spending(load *model) {
   if (model->has_planned || !model->count) return;
   model->has_planned = true;
   if (!add_variable(spends.text, sizeof spends.text, "TMAC_RUN_SPENDS")) return;
-  for (int64_t spare = spare_bytes(model);;) {
-    offer *best = NULL;
-    for (offer *each = model->offers; each < model->offers + model->count; each++)
-      if (gain_of(each) > (best ? gain_of(best) : 0)) best = each;
-    if (!best) return;
-    const widening *own = widening_of(&best->matrix);
-    const int64_t added = (int64_t)((double)ggml.nbytes(&best->matrix) * (own->wide_size - own->size)) + 1;
-    if ((spare -= added) < 0) return;
-    best->added_bytes = added;
-    model->has_spent = true;
+  offer *const end = model->offers + model->count;
+  for (int64_t spare = spare_bytes(model);;) { /* a turn for each distinct gain, and each type has at most two */
+    double best = 0;
+    for (const offer *each = model->offers; each < end; each++)
+      if (gain_of(each) > best) best = gain_of(each);
+    if (best == 0) return;
+    for (offer *each = model->offers; each < end; each++) {
+      if (gain_of(each) < best) continue;
+      const widening *own = widening_of(&each->matrix);
+      const int64_t added = (int64_t)((double)ggml.nbytes(&each->matrix) * (own->wide_size - own->size)) + 1;
+      if ((spare -= added) < 0) return;
+      each->added_bytes = added;
+      model->has_spent = true;
+    }
   }
 }
 
