@@ -49,8 +49,7 @@ class AttentionKernel(Program):
 
     def cycles(self) -> float:
         """llvm-mca's estimate for one call, with no bias and no cap."""
-        definition, function, _ = self.prepared
-        module = lower(definition, without_options(function), "estimated", self.target)
+        module = lower(self.prepared.definition, without_options(self.prepared.function), "estimated", self.target)
         return estimating.whole_call(module, self.target)
 
     def definition(self) -> Definition:

@@ -56,28 +56,31 @@ class Program(ABC):
 
     @property
     def key(self) -> str:
-        """A digest of all that the compiler is given. It takes scheduling the kernel, but no compiling."""
+        """A digest of its code's source, and of what it is for. It takes scheduling the kernel, but no compiling."""
         return self.prepared.key
 
     @property
     def constants(self) -> bytes:
         return self.prepared.definition.constants
 
-    def symbol(self, prefix: str) -> str:
+    def symbol(self, prefix: str, key: str | None = None) -> str:
         """An object file sorts its names by their ends. So the key isn't last, or it would change `code_digest`."""
-        return f"{prefix}_{self.role.name}_{self.key[:12]}_kernel"
+        return f"{prefix}_{self.role.name}_{(key or self.key)[:12]}_kernel"
 
     def scheduled(self, definition: Definition) -> PrimFunc:
         return self.scheduler(definition).function()
 
-    def module(self, prefix: str) -> Module:
-        definition, function, _ = self.prepared
+    def module(self, prefix: str, key: str | None = None) -> Module:
+        prepared, symbol, role = self.prepared, self.symbol(prefix, key), self.role
         with self.blaming_the_schedule():
-            return lower(definition, function, self.symbol(prefix), self.target, self.role.tokens, self.role.elastic)
+            return lower(prepared.definition, prepared.function, symbol, self.target, role.tokens, role.elastic)
 
     def object(self, prefix: str) -> bytes:
-        most = 0 if self.target.emulated else self.role.most_stack
-        return cached(lambda: self._within_stack(self.module(prefix), most), prefix, self.key, most)
+        """Many formats and schedules have some kernel's code in common. It is compiled once, and renamed for each."""
+        key, most = self.prepared.code_key, 0 if self.target.emulated else self.role.most_stack
+        shared = self.symbol(prefix, key)
+        code = cached(lambda: self._within_stack(self.module(prefix, key), most), shared, key, most)
+        return code.replace(shared.encode(), self.symbol(prefix).encode())
 
     @property
     def code_digest(self) -> str:
@@ -116,6 +119,7 @@ class Program(ABC):
 class Prepared(NamedTuple):
     definition: Definition
     function: PrimFunc
+    code_key: str  # a digest of all that the compiler is given
     key: str
 
 
@@ -126,10 +130,10 @@ def _prepared(kernel: Program) -> Prepared:
         function = kernel.scheduled(definition)
     views = [(view.pointer, str(view.offset), *map(str, view.strides)) for view in definition.views]
     program = function.script(show_meta=True), list(definition.pointers), views, definition.constants
-    target = kernel.target
-    machine = target.name, target.triple, target.cpu, target.attributes, target.emulated
-    flags = architecture(target.arch).llvm_flags
-    return Prepared(definition, function, digest(program, machine, flags, kernel.role.identity, kernel.role.elastic))
+    target, role = kernel.target, kernel.role
+    machine = target.triple, target.cpu, target.attributes, target.has_float16, target.emulated
+    code_key = digest(program, machine, architecture(target.arch).llvm_flags, role.tokens, role.elastic)
+    return Prepared(definition, function, code_key, digest(code_key, target.name, role.identity))
 
 
 def object_code(module: Module) -> bytes:
