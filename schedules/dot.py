@@ -43,6 +43,7 @@ from .attention import FewRows, Prompt
 from .expanding import expand, unpack_span
 
 STACK_BYTES = 24 << 10  # for a tile's y, its sums and its expanded codes, by an estimate that spares compiling
+MOST_UNROLLED = 64  # copies of a grid's step. More fill any CPU's first cache, and take up to 20 seconds to compile.
 
 
 class Nest(NamedTuple):
@@ -123,6 +124,8 @@ class DotSchedule(Schedule):
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
         streams, tokens, held, rows = knobs["streams"], knobs["tokens"], knobs["held"], self.machine.dot.rows
         if tokens != held and (held == 1 or tokens % held or streams * rows * (8 * tokens + 128) > STACK_BYTES):
+            return False
+        if problem.workload.format.grid and streams * held * knobs["unroll"] > MOST_UNROLLED:
             return False
         together = 1 if self.machine.dot.widen else streams  # with narrow sums, the streams take turns
         return self.machine.can_hold(together * held * rows, 32) and super().allows(problem, knobs)

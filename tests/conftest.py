@@ -58,6 +58,7 @@ def pytest_configure(config):
         except TmacError as error:
             raise pytest.UsageError(str(error)) from None
     os.environ["TMAC_TESTED_SCHEDULE"] = name or ""  # the cases are made as their module is imported
+    os.environ["TMAC_TESTS_ARE_QUICK"] = "1" * config.option.markexpr.startswith("not slow and not")  # and are many
 
 
 def _case_of(item):
@@ -95,6 +96,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection of garbage walks all the tests, and TVM's modules
+    gc.set_threshold(10_000)
 
 
 def pytest_terminal_summary(terminalreporter, config):

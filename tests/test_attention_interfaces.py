@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from stored.making import shipped  # noqa: F401
 from tools import require, run
 
 import tmac_codegen as tmac
@@ -97,8 +98,8 @@ def test_a_models_heads(settings, expected, tmp_path):
     assert {str(heads).removeprefix("attention:"): count for heads, count in found.items()} == expected
 
 
-def test_a_winner_is_logged_and_exported(monkeypatch, tmp_path):
-    monkeypatch.setattr(records, "records_folder", lambda: tmp_path / "tuned")
+@pytest.mark.usefixtures("shipped")
+def test_a_winner_is_logged_and_exported(tmp_path):
     (winner,) = tmac.tune(TEXT, minutes=0.01, threads=1, context=300, knobs={"keys": 32})
     assert (winner.problem.context, winner.status, winner.knobs["keys"]) == (300, "best", 32)
     assert winner in records.read_log(records.log_path(winner.cpu))

@@ -109,7 +109,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch, length):
     cache.generator_digest()  # which has an entry of its own
     monkeypatch.setenv("TMAC_HOME", str(tmp_path))
     cache.cached(lambda: b"first", "key")
-    (path,) = (tmp_path / "cache").iterdir()
+    (path,) = tmp_path.glob("cache/*/*")
     path.write_bytes(path.read_bytes()[:length])
     assert cache.cached(lambda: b"again", "key") == b"again"
 
@@ -128,7 +128,7 @@ def test_a_full_cache_disk_stops_nothing(monkeypatch):
     real = Path.open
 
     def on_a_full_disk(path, mode="r", *rest, **options):
-        full = mode == "wb" and path.parent == home.cache_folder()
+        full = mode == "wb" and path.is_relative_to(home.cache_folder())
         return real(Path("/dev/full") if full else path, mode, *rest, **options)
 
     monkeypatch.setattr(Path, "open", on_a_full_disk)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import random
 from dataclasses import replace
 
@@ -48,7 +49,8 @@ defaults_only = pytest.mark.skipif(bool(NAMED), reason="one schedule was named")
 def parametrized(every, quick):
     """Those that aren't `quick` are slow, unless one schedule was named."""
     quick = set(every if NAMED else quick)
-    marked = [pytest.param(case, marks=[pytest.mark.slow] * (case not in quick)) for case in every]
+    listed = [case for case in every if case in quick or not os.environ["TMAC_TESTS_ARE_QUICK"]]
+    marked = [pytest.param(case, marks=[pytest.mark.slow] * (case not in quick)) for case in listed]
     return pytest.mark.parametrize("case", marked, ids=str)
 
 
@@ -117,7 +119,7 @@ def test_awkward_inputs(case):
 def test_a_token_gives_the_same_outputs_in_any_batch(case):
     weights, x = random_weights(case.format, 300, 576), gaussian(255, 576)
     layer = library_of(case).pack(weights)
-    alone = np.array([layer(token) for token in x])
+    alone = np.array([layer(token, threads=1) for token in x])
     assert error_against_terms(alone, weights, x) <= GENERAL_BOUND
     for batch in (0, 1, 2, 3, 9, 255):
         np.testing.assert_allclose(layer(x[:batch]), alone[:batch], atol=1e-5 * np.abs(alone).max(), strict=True)

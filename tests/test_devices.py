@@ -197,7 +197,9 @@ def test_a_device_outlives_a_kernel_that_crashes_or_hangs(phone, monkeypatch, ki
 
     monkeypatch.setattr(Kernel, "object", broken)
     with open_device(address) as device:
-        with pytest.raises(failure):
+        with monkeypatch.context() as patch, pytest.raises(failure):
+            if failure is TimeoutError:
+                patch.setattr("tmac_codegen.devices.device._LEAST_TIMEOUT", 0.5)
             device.time(problem(), [good, building.build(problem(), rivals, candidate)], 1)
         assert (device.time(problem(), [good, good], 3) > 0).sum() == 6
 

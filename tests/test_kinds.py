@@ -45,12 +45,12 @@ def scaling_by(factor):
 
 
 def test_the_rig_verifies_and_times_it(monkeypatch):
-    monkeypatch.setitem(kinds.KINDS, Doubling, kinds.Kind(lambda problem, cache_bytes: 5, Operands, None))
-    rig = Rig(harness(HOST), lambda files: SimpleNamespace(**files, manifest={}), None, (), 0)
-    rig.prepare(Doubling(1000), [scaling_by(2)] * 2)
+    monkeypatch.setitem(kinds.KINDS, Doubling, kinds.Kind(None, Operands, None))
+    rig = Rig(harness(HOST), lambda files: SimpleNamespace(**files, manifest={}), None, ())
+    rig.prepare(Doubling(1000), [scaling_by(2)] * 2, copies=5)
     assert (rig.time(3, cool=False) > 0).tolist() == [[True] * 3] * 2
     assert rig.read_limit() > 0
-    rig.prepare(Doubling(1000), [scaling_by(2), scaling_by(3)])
+    rig.prepare(Doubling(1000), [scaling_by(2), scaling_by(3)], copies=5)
     with pytest.raises(Wrong, match=r"2\.5e-01"):
         rig.time(3, cool=False)
 

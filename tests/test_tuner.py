@@ -58,6 +58,7 @@ def tune(workloads=WORKLOAD, **options):
 
 def test_candidates_that_are_wrong_or_do_not_build_are_recorded_and_skipped(monkeypatch):
     monkeypatch.setattr("tmac_codegen.tuner.building._MOST_WORKERS", 2)
+    monkeypatch.setattr("tmac_codegen.tuner.building.Worker", Worker)
     before = children(os.getpid())
     (best,) = tune(schedule=Faulty())
     trials = {record.knobs["prefetch"]: record for record in logged()[:-1]}

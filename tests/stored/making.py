@@ -6,12 +6,14 @@ import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 
 import tmac_codegen as tmac
+from tmac_codegen.devices.worker import Worker
 from tmac_codegen.knobs import Problem
 from tmac_codegen.planning import records
 from tmac_codegen.planning.kernels import Kernel
@@ -45,14 +47,26 @@ def logged():
     return [record for path in records.user_logs() for record in records.read_log(path)]
 
 
+class KeptBuilder:
+    """The tunings of this process share one worker, which has loaded TVM and keeps the kernels that it scheduled."""
+
+    call = Worker().call
+
+    def close(self):
+        pass
+
+
 @pytest.fixture
 def shipped(tmp_path_factory, monkeypatch):
     """A home with no records but the session's cache. Returns the only shipped log, which starts empty.
 
     This process then takes the CPU to have AVX2 alone, so that the same schedules serve on every machine.
-    It tunes with one builder, since other tests hold the other cores, and each builder takes a second to load TVM.
+    Other tests hold the other cores. So it tunes with one builder on short rings, and waits for no device to cool.
     """
     monkeypatch.setattr("tmac_codegen.tuner.building._MOST_WORKERS", 1)
+    monkeypatch.setattr("tmac_codegen.tuner.building.Worker", KeptBuilder)
+    monkeypatch.setattr("tmac_codegen.devices.ring._MOST_COPIES", 64)
+    monkeypatch.setattr("tmac_codegen.devices.rig.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setattr(cpu, "features", lambda: TARGETS["avx2"].features)
     home, cache = tmp_path_factory.mktemp("home"), Path(os.environ["TMAC_HOME"], "cache")
     cache.mkdir(parents=True, exist_ok=True)

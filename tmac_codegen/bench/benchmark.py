@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ..devices import attention, programs
 from ..devices.device import Device
-from ..devices.kinds import kind_of
 from ..devices.local import LocalDevice
 from ..devices.process import Files
 from ..devices.remote import RemoteDevice
@@ -107,7 +106,7 @@ class Bench:
                 raise TmacError(
                     f"{device.name} has {device.cores} cores at hand, so it can't time {problem.threads} threads"
                 )
-            kind_of(problem).copies(problem, None)  # which refuses one that is too large
+            device.copies(problem)  # which refuses one that is too large
             for each in self._field.variants:
                 if each.pins and isinstance(problem, Problem):
                     lineup(self.target, problem.workload.format, each).require_pins_to_fit(problem)

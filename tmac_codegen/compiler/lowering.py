@@ -40,7 +40,7 @@ def llvm_target(target: Target, flags: Sequence[str] = ()) -> Any:
     attributes = [name if name.startswith("-") else f"+{name}" for name in target.attributes]
     machine = {"mtriple": _triple(target), "mcpu": target.cpu, "mattr": attributes}
     options = _LLVM_OPTIONS | {"cl-opt": [*_LLVM_FLAGS, *architecture(target.arch).llvm_flags, *flags]}
-    return tvm.target.Target({"kind": "llvm", "opt-level": 1 if target.emulated else 2, **machine, **options})
+    return tvm.target.Target({"kind": "llvm", "opt-level": 2, **machine, **options})
 
 
 def _triple(target: Target) -> str:

@@ -15,6 +15,7 @@ from ..runtime.cpu import Processor
 from ..runtime.errors import TmacError
 from ..targets import Target, best_target, find_target
 from . import programs
+from .kinds import kind_of
 from .process import Files
 from .remote_library import Loaded
 from .rig import Rig
@@ -40,9 +41,13 @@ class Device(ABC):
 
         The first library must be known to work. After Wrong, Crashed or TimeoutError, the device can still be used.
         """
-        one_pass = self._ask_rig(SET_UP_SECONDS, Rig.prepare, problem, libraries)
+        one_pass = self._ask_rig(SET_UP_SECONDS, Rig.prepare, problem, libraries, self.copies(problem))
         timeout = _LEAST_TIMEOUT + 20 * one_pass * len(libraries) * (rounds + 1)
         return self._ask_rig(timeout, Rig.time, rounds, self.may_overheat)
+
+    def copies(self, problem: AnyProblem) -> int:
+        """Of its operands, in the ring that it is timed on. It refuses a problem that is too large."""
+        return kind_of(problem).copies(problem, self.cache_bytes)
 
     def read_limit(self) -> float:
         """GB/s, over the weights that were last timed."""

@@ -48,7 +48,7 @@ class LocalDevice(Device):
 @functools.cache
 def _rig(ring: bytes) -> Rig:
     """It runs in the worker, which keeps the rig."""
-    process, cores, cache_bytes = ThisProcess(ring), cpu.cores().order, cpu.last_cache_bytes()
+    process, cores = ThisProcess(ring), cpu.cores().order
     if pin := own_pin(lambda: process.pool):
         pin(cores)  # before any operand is made, so that its memory is on their node
-    return Rig(process, Library.in_memory, pin, cores, cache_bytes)
+    return Rig(process, Library.in_memory, pin, cores)

@@ -92,7 +92,7 @@ class RemoteDevice(Device):
     def _ask_rig(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Result:
         with self.session(timeout) as runner:
             load = functools.partial(RemoteLibrary, runner)
-            self._rig = self._rig or Rig(runner, load, runner.pin, self._cores, self.cache_bytes)
+            self._rig = self._rig or Rig(runner, load, runner.pin, self._cores)
             return method(self._rig, *arguments)
 
     @contextlib.contextmanager

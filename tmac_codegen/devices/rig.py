@@ -24,20 +24,19 @@ class Rig:
     """It keeps one problem's operands from trial to trial."""
 
     def __init__(
-        self, process: Process, load: Callable[[Files], Loaded], pin: Pin | None, cores: Sequence[int], cache_bytes: int
+        self, process: Process, load: Callable[[Files], Loaded], pin: Pin | None, cores: Sequence[int]
     ) -> None:
-        self._process, self._load, self._pin, self._cores, self._cache_bytes = process, load, pin, cores, cache_bytes
+        self._process, self._load, self._pin, self._cores = process, load, pin, cores
         self._made_for: tuple[AnyProblem, Files] | None = None
         self._operands: Operands | None = None
         self._passes: list[tuple[Loaded, Pass]] = []
         self._threads, self._pass_seconds = 1, 0.0
 
-    def prepare(self, problem: AnyProblem, libraries: Sequence[Files]) -> float:
+    def prepare(self, problem: AnyProblem, libraries: Sequence[Files], copies: int) -> float:
         """Loads the libraries, but runs only the first, which is trusted. Returns the seconds of a pass of it."""
         self._passes, loaded = [], [self._load(files) for files in libraries]
         if not self._operands or self._made_for != (problem, libraries[0]):
             self._operands, self._pass_seconds = None, 0.0  # frees the old ones first
-            copies = kind_of(problem).copies(problem, self._cache_bytes)
             self._operands = kind_of(problem).operands(self._process, problem, loaded[0], copies)
             self._made_for, self._threads = (problem, libraries[0]), problem.threads
         self._passes = [(library, self._operands.pass_of(library)) for library in loaded]

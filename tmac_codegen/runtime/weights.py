@@ -98,10 +98,8 @@ class QuantizedWeights:
         if isinstance(self.zeros, np.ndarray):
             kind = "integer" if _are_codes(self.zeros, bits) else "real"
         candidates: list[Real] = ["float16", "bfloat16", "float32"] if factors is None else ["e4m3"]
-        if (
-            factors is None and np.asarray(scales).dtype.name == "bfloat16"
-        ):  # so that all the layers of a model share one format
-            candidates.insert(0, "bfloat16")
+        if factors is None and np.asarray(scales).dtype.name == "bfloat16":
+            candidates.insert(0, "bfloat16")  # so that all the layers of a model share one format
         real = next(real for real in candidates if self._is_exact(real, kind))
         self.format = replace(outline, zeros=kind, offsets=offsets is not None, real=real)
         if factors is not None and self._has_small_codebook():  # as NVFP4 has

@@ -53,7 +53,7 @@ def _changed_since_start(status: os.stat_result) -> bool:
 
 
 def _stored(build: Callable[[], bytes], key: str, keep: Callable[[], bool] = lambda: True) -> bytes:
-    path = cache_folder() / f"{key}.bin"
+    path = cache_folder() / key[:2] / f"{key}.bin"  # in small folders, since each write looks for abandoned drafts
     if path in _unwritten:
         return _unwritten[path]
     with contextlib.suppress(OSError):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..devices.device import Device
-from ..devices.kinds import kind_of
 from ..devices.process import Files
 from ..devices.rounds import steady
 from ..devices.worker import Crashed
@@ -60,7 +59,7 @@ class Contest:
             self._search.observe(record.problem, candidate, record.ratio)
         self._winner: Record | None = None
         self._round_seconds = 0.0
-        self._copies = kind_of(problem).copies(problem, self._device.cache_bytes)
+        self._copies = self._device.copies(problem)
         try:
             self._pass_seconds = self._device.time(problem, [trusted], 1).item() * self._copies
         except tuple(_FAILURES) as error:
