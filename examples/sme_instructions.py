@@ -17,16 +17,18 @@ from tmac_codegen.targets import TARGETS
 from tmac_codegen.workloads import Workload
 
 FORMATS = "Q4_0 Q8_0 IQ4_NL MXFP4 Q4_K Q6_K IQ4_XS Q3_K Q2_K TQ2_0 w2g128z"
-TARGET = TARGETS["snapdragon-8-elite-gen-5"]
+UNITS = {"SME": "snapdragon-8-elite-gen-5", "SME2": "apple-m4"}
 
 
-def instructions(name: str) -> float:
-    schedule, layout = find_schedule("sme-dot"), lineup(TARGET, Format.parse(name)).layout
+def instructions(name: str, unit: str) -> float:
+    target = TARGETS[UNITS[unit]]
+    schedule, layout = find_schedule("sme-dot"), lineup(target, Format.parse(name)).layout
     knobs = schedule.heuristic(Problem(Workload(layout.format, 4096, 4096), 256))
-    record = trace(Kernel(TARGET, schedule, layout, knobs).module("tmac")).record
+    record = trace(Kernel(target, schedule, layout, knobs).module("tmac")).record
     return 1000 * len(record) / (layout.rows * layout.inputs * knobs["streams"] * knobs["tokens"])
 
 
 if __name__ == "__main__":
+    print(" " * 8, *(f"{unit:>5}" for unit in UNITS))
     for name in sys.argv[1:] or FORMATS.split():
-        print(f"{name:8} {instructions(name):.1f}")
+        print(f"{name:8}", *(f"{instructions(name, unit):5.1f}" for unit in UNITS))

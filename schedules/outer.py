@@ -5,14 +5,17 @@ for tile of tokens, block, span:
     for as many tokens at a time as the unit holds:
         turn their activations, so that a vector has one quad of every token
         for quad: sums += activations ⊗ codes           in the unit
-        for token, stream: y += scale · sums            read from the unit, a vector at a time
+        for token, stream: y += scale · sums            read from the unit, one or four tokens at a time
 
 Only `matrix_threads` of the threads run that kernel. The others take the same tasks with the `narrow` schedule's, which
 has the same definition, and so gives the same bits. Untuned, all do: only a measurement shows whether the unit gains.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
+
+from tvm import s_tir, tirx
 
 from tmac_codegen.compiler.prefetching import prefetch
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
@@ -25,12 +28,16 @@ from tmac_codegen.compiler.steps import (
 )
 from tmac_codegen.definitions import quads
 from tmac_codegen.definitions.accumulation import Accumulation
+from tmac_codegen.definitions.rewriting import find_all, substitute
+from tmac_codegen.definitions.types import Expr
 from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.machines.arm import sme
 from tmac_codegen.machines.machine import Outer
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import Schedule
 from tmac_codegen.schedule.attention import AttentionSchedule
+from tmac_codegen.targets import Target, with_feature
 
 from . import weighing
 from .dot import DotSchedule
@@ -51,6 +58,13 @@ class OuterSchedule(DotSchedule):
     def outer(self) -> Outer:
         assert self.machine.outer
         return self.machine.outer
+
+    def on(self, target: Target) -> "OuterSchedule":
+        if target.name not in with_feature("sme2"):
+            return self
+        schedule = copy.copy(self)
+        schedule.machine = sme.SME2
+        return schedule
 
     def first_batch(self, layout: Layout) -> int | None:
         return self.narrow.first_batch(layout) and max(self.knobs["tokens"])
@@ -111,16 +125,18 @@ class OuterSchedule(DotSchedule):
         with sum_spans_in_registers(sch, outer.side) as (span, stream, token):
             turn, token = sch.split(token, [None, held])
             sch.reorder(turn, token, stream)
+            if not sch.has("scaled"):
+                token, together = self._by_reads(sch, token, stream)
             if sch.has("shifted"):
                 shifted = sch.place("shifted", token)
                 sch.reorder(shifted.group, shifted.stream, shifted.token, shifted.row)
                 weighing.weigh(sch, "shifted", shifted, shifted.group, machine, span)
                 unroll(sch, shifted.group, shifted.stream)
             if sch.has("scaled"):
-                turning = self._sum_by_groups(sch, sums, span, turn, plan.quads_alike)
+                turning, together = self._sum_by_groups(sch, sums, span, turn, plan.quads_alike)
             else:
                 turning = turn
-                self._place_sums(sch, sums, token, stream, turn)
+                self._place_sums(sch, sums, stream, turn)
             count = largest_divisor(sch.extent(sch.place(turned, turning).quad), outer.side)
             unroll(sch, sch.tile(turned, outer.transpose(count)).quad)
             sch.use_instruction(turned)
@@ -128,26 +144,57 @@ class OuterSchedule(DotSchedule):
             dot = sch.tile("dot", outer.multiply(knobs["streams"], held, plan.quads_alike))
             sum_with_instruction(sch, "dot", dot.stream, outer.side)
             sch.use_instruction(sums)
+        if sch.extent(together) > 1:
+            sch.transform_layout("y_update", ("write", 0), tirx.IndexMap.from_func(_tokens_last, index_dtype="int64"))
+            _move_together(sch, together)
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
 
-    def _place_sums(self, sch: Scheduler, sums: str, token: Loop, stream: Loop, multiplying: Loop) -> None:
-        unroll(sch, sch.split(token, [None, self.outer.side])[1])
+    def _by_reads(self, sch: Scheduler, token: Loop, stream: Loop) -> tuple[Loop, Loop]:
+        """Splits the tokens into the unit's reads. Returns the loop over reads, and that over the tokens of one."""
+        count = self.outer.read.extents.get("token", 1)
+        tiles, reads, together = sch.split(token, [None, self.outer.side // count, count])
+        sch.reorder(stream, together)
+        unroll(sch, reads, stream, together)
+        if count > 1:  # such a read names its tile
+            unroll(sch, tiles)
+        return reads, together
+
+    def _place_sums(self, sch: Scheduler, sums: str, stream: Loop, multiplying: Loop) -> None:
         sch.place(sums, stream)
         sch.tile(sums, self.outer.read)
         sch.place("dot", multiplying)
 
-    def _sum_by_groups(self, sch: Scheduler, sums: str, span: Loop, turn: Loop, quads: int) -> Loop:
-        """Returns the loop that takes, in a turn, as many groups as the unit can turn at once."""
+    def _sum_by_groups(self, sch: Scheduler, sums: str, span: Loop, turn: Loop, quads: int) -> tuple[Loop, Loop]:
+        """Returns the loop that takes, in a turn, as many groups as the unit can turn at once, and a read's tokens."""
         scaled = sch.place("scaled", turn)
-        together = largest_divisor(sch.extent(scaled.group), max(1, self.outer.side // quads))
-        groups, group = sch.split(scaled.group, [None, together])
+        count = largest_divisor(sch.extent(scaled.group), max(1, self.outer.side // quads))
+        groups, group = sch.split(scaled.group, [None, count])
         sch.reorder(groups, group, scaled.token, scaled.stream, scaled.row)
-        self._place_sums(sch, sums, scaled.token, scaled.stream, group)
+        _, together = self._by_reads(sch, scaled.token, scaled.stream)
+        self._place_sums(sch, sums, scaled.stream, group)
         weighing.unpack(sch, "scaled", span, self.machine)
         vectorize(sch, "scaled", self.outer.side)
         clear = sch.decompose_reduction("scaled", groups)
         *outside, row = sch.get_loops(clear)[sch.depth(clear, turn) + 1 :]
         unroll(sch, *outside)
         sch.tensorize(sch.split(row, [None, self.outer.side])[1], self.outer.clear)
-        unroll(sch, scaled.stream)
-        return groups
+        return groups, together
+
+
+def _move_together(sch: Scheduler, tokens: Loop) -> None:
+    """Makes a loop that adds to several tokens' sums load them with one instruction, and store them with another."""
+    update = sch.blockize(tokens)
+    block = sch.get(update)
+    place = [read.source.name for read in block.reads].index(block.writes[0].source.name)
+    (placed,) = (each for each in find_all(s_tir.SBlockRealize, sch.mod["main"].body) if each.block.same_as(block))
+    values = {axis.var: value for axis, value in zip(block.iter_vars, placed.iter_values, strict=True)}
+    copies = sch.cache_inplace(update, place, "global")
+    for stage, instruction in zip(copies, sme.load_and_store(sch.dtype(update)), strict=True):
+        *_, token, row = sch.get_loops(stage)
+        # TVM indexes the copies by the update's own axes, which mean nothing outside it.
+        sch.state.replace(sch.get_sref(row), substitute(sch.get(row), values))
+        sch.tensorize(token, instruction)
+
+
+def _tokens_last(tile: Expr, token: Expr, stream: Expr, block: Expr, row: Expr) -> list[Expr]:
+    return [tile, block, stream, token, row]

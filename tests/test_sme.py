@@ -1,17 +1,19 @@
 """SME's real object code under QEMU. The conformance suite covers the kernels' answers."""
 
+import os
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from kernel_cases import EVERY_CASE, gaussian, library_files, loaded, random_weights
+from kernel_cases import EVERY_CASE, GENERAL_BOUND, error_against_terms, gaussian, library_files, loaded, random_weights
 from stored.making import problem
-from tools import example, require, require_to_run, run, sme_cpu
+from tools import example, qemu_release, require, require_to_run, run, sme_cpu
 from traits import DETAILS, PATHS, covering
 
-from tmac_codegen import TmacError, export, quantize
+from tmac_codegen import Format, TmacError, export, quantize
 from tmac_codegen.cli import main
 from tmac_codegen.compiler import estimating
 from tmac_codegen.devices.features import features_of
@@ -28,7 +30,10 @@ from tmac_codegen.tuner import building
 TESTS = Path(__file__).parent
 SNAPDRAGON, APPLE = TARGETS["snapdragon-8-elite-gen-5"], TARGETS["apple-m4"]
 EVERY = [case for case in EVERY_CASE if case.schedule.name == "sme-dot"]
+ON_SME2 = [replace(case, target=APPLE, schedule=case.schedule.on(APPLE)) for case in EVERY]
 QUICK = covering(EVERY, *PATHS, *DETAILS)
+# SME2 changes only how sums are moved: as floats for Q2_K, as for Q4_0 further down, and as integers for Q4_K.
+QUICK += [next(case for case in ON_SME2 if case.format == Format.parse(name)) for name in ("Q2_K", "Q4_K")]
 
 
 def build(bundle, source):
@@ -37,15 +42,20 @@ def build(bundle, source):
     return bundle / source.stem
 
 
+@pytest.fixture(scope="module", params=[SNAPDRAGON, APPLE], ids=lambda target: target.name)
+def target(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
+def bundle(target, tmp_path_factory):
     require("aarch64-linux-gnu-gcc")
-    require_to_run(SNAPDRAGON)
-    return export("Q4_0:128x256", tmp_path_factory.mktemp("bundle"), SNAPDRAGON.name).path
+    require_to_run(target)
+    return export("Q4_0:128x256", tmp_path_factory.mktemp("bundle"), target.name).path
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in EVERY], ids=str
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in EVERY + ON_SME2], ids=str
 )
 def test_every_thread_gives_the_same_bits(case):
     """With the conformance suite's hard values too, since it gives most of them to batches too small for the unit."""
@@ -54,54 +64,71 @@ def test_every_thread_gives_the_same_bits(case):
     x[1:5] *= np.float32([[4e-4], [1e-39], [1e30], [0]])
     x[5, 37], x[6], x[7, 133], x[8, 599] = 1000, 16384 + x[6], np.nan, -np.inf
     for fixed in ({}, {"scales": 2**-24, "zeros": 1.5} if case.format.zeros == "real" else {"scales": 2**15}):
-        packed = library.packed(random_weights(case.format, 200, 600, **fixed))
+        packed = library.packed(weights := random_weights(case.format, 200, 600, **fixed))
         none, some, every = (library.layer(packed, matrix_threads=count)(x, threads=2) for count in (0, 1, 2))
-        assert np.abs(none[9:]).mean() > 0
+        assert error_against_terms(every[9:], weights, x[9:]) <= GENERAL_BOUND
         np.testing.assert_array_equal(some, none)
         np.testing.assert_array_equal(every, none)
 
 
 @pytest.mark.parametrize(
-    ("name", "streams", "tokens"), [("Q4_0", 1, 32), ("Q4_0", 2, 64), ("Q4_K", 4, 32), ("w2g128z", 1, 64)]
+    ("target", "name", "streams", "tokens"),
+    [
+        (SNAPDRAGON, "Q4_0", 1, 32),
+        (SNAPDRAGON, "Q4_0", 2, 64),
+        (SNAPDRAGON, "Q4_K", 4, 32),
+        (SNAPDRAGON, "w2g128z", 1, 64),
+        (APPLE, "Q4_0", 1, 64),
+    ],
+    ids=lambda value: getattr(value, "name", None),
 )
-def test_a_tuners_trial_that_resumes_its_sums_gives_the_same_bits(name, streams, tokens):
-    require_to_run(SNAPDRAGON)
+def test_a_tuners_trial_that_resumes_its_sums_gives_the_same_bits(target, name, streams, tokens):
+    require_to_run(target)
     prompt, schedule = replace(problem(f"{name}:150x1100", 70), threads=2), registry.find_schedule("sme-dot")
-    rivals = registry.lineup(SNAPDRAGON, prompt.workload.format)
+    rivals = registry.lineup(target, prompt.workload.format)
     knobs = schedule.untuned(prompt).but(streams=streams, tokens=tokens, panel_inputs=512, matrix_threads=1)
-    library = loaded(SNAPDRAGON, building.build(prompt, rivals, building.Candidate(schedule, knobs)))
+    library = loaded(target, building.build(prompt, rivals, building.Candidate(schedule, knobs)))
     packed, x = library.packed(random_weights(prompt.workload.format, 150, 1100)), gaussian(135, 1100)
     np.testing.assert_array_equal(library.layer(packed)(x), library.layer(packed, matrix_threads=0)(x))
 
 
-@pytest.mark.parametrize(
-    ("model", "said"),
-    [
-        (sme_cpu(512), "snapdragon-8-elite-gen-5\nused the unit\n"),
-        *((model, "snapdragon-8-elite\n") for model in (sme_cpu(256), sme_cpu(1024), "max,sve=off")),
-    ],
-)
-def test_a_callers_state_survives_and_other_cpus_fall_back(bundle, model, said):
+@pytest.mark.parametrize("model", [sme_cpu(512), sme_cpu(256), sme_cpu(1024), "max,sve=off"])
+def test_a_callers_state_survives_and_other_cpus_fall_back(target, bundle, model):
+    said = f"{target.name}\nused the unit\n" if model == sme_cpu(512) else f"{target.fallback}\n"
     assert run("qemu-aarch64", "-cpu", model, build(bundle, TESTS / "c/matrix_unit.c")) == said
 
 
-def test_the_c_example_and_the_check(bundle, capsys):
+@pytest.mark.parametrize("release", ["4.4.0", "6.1.0"])
+@pytest.mark.parametrize("target", [APPLE], indirect=True, ids=[APPLE.name])
+def test_a_cpu_with_sme_alone_falls_back(target, bundle, release, monkeypatch):
+    """Only an older QEMU, such as Debian's, has such a CPU."""
+    programs = filter(None, (shutil.which("qemu-aarch64", path=folder) for folder in os.get_exec_path()))
+    older = [program for program in programs if 7.1 <= qemu_release(program) < 10.1]
+    if not older:
+        pytest.skip("no qemu-aarch64 has SME without SME2")
+    monkeypatch.setenv("QEMU_UNAME", release)
+    assert run(older[0], "-cpu", sme_cpu(512), build(bundle, TESTS / "c/matrix_unit.c")) == "apple-m2\n"
+
+
+def test_the_c_example_and_the_check(target, bundle, capsys):
     program = build(bundle, TESTS.parent / "examples/layer.c")
-    assert run("qemu-aarch64", "-cpu", sme_cpu(512), program).startswith(f"{SNAPDRAGON.name} kernels")
+    assert run("qemu-aarch64", "-cpu", sme_cpu(512), program).startswith(f"{target.name} kernels")
     assert main(["check", str(bundle), "--device", "qemu"]) == 0
     assert "batch 64" in capsys.readouterr().out
-    assert "sme" in features_of(Runner(connector("qemu", "aarch64")()))
+    assert target.features <= features_of(Runner(connector("qemu", "aarch64")()))
 
 
-def test_only_the_units_kernels_have_streaming_instructions_and_none_has_sme2(bundle):
+def test_only_the_units_kernels_have_streaming_instructions_and_only_apples_have_sme2(target, bundle):
     """Apple's CPUs have no SVE outside streaming mode, which QEMU can't show. Nor may a kernel call anything."""
-    listing = run(
-        "llvm-objdump-22", "-d", "--no-show-raw-insn", "--mattr=-all,+sme,+i8mm,+dotprod", bundle / "libtmac.so"
-    )
-    functions = re.split(r"\n\n", listing)
-    scalable = [code for code in functions if re.search(r"\b(z\d+|p\d+/[zm]|addvl|cnt[bhwd])\b", code)]
+
+    def functions(unit):
+        options = "-d", "--no-show-raw-insn", f"--mattr=-all,+{unit},+i8mm,+dotprod"
+        return run("llvm-objdump-22", *options, bundle / "libtmac.so").split("\n\n")
+
+    scalable = [code for code in functions("sme2") if re.search(r"\b(z\d+|pn?\d+/[zm]|addvl|cnt[bhwd])\b", code)]
     assert scalable and all("\tsmopa\t" in code for code in scalable)
-    assert not any(re.search(r"unknown|\tblr?\t|\bv\d+\.", code) for code in scalable)
+    assert not any(re.search(r"unknown|zt0|\tblr?\t|\bv\d+\.", code) for code in scalable)
+    assert set(functions("sme2")) - set(functions("sme")) == (set(scalable) if target == APPLE else set())
 
 
 @pytest.mark.parametrize("system", ["macos", "ios", "android", "windows"])
@@ -110,7 +137,7 @@ def test_other_systems_need_no_support_library(system):
     layout = schedule.layout(prompt.workload.format)
     kernel = Kernel(replace(APPLE, system=system), schedule, layout, schedule.heuristic(prompt))
     assembly = kernel.module("t").inspect_source("asm")
-    assert "smopa" in assembly
+    assert "smopa" in assembly and "pn8" in assembly
     assert set(re.findall(r"\tblr?\t(\S+)", assembly)) <= ({"__chkstk"} if system == "windows" else set())
 
 
@@ -118,27 +145,37 @@ def test_other_systems_need_no_support_library(system):
 @pytest.mark.parametrize("bits", [256, 512])
 def test_the_unit_is_found_at_its_length_alone(release, bits, monkeypatch):
     require("qemu-aarch64")
+    has_sme2 = bits == 512 and qemu_release("qemu-aarch64") >= 10.1
     monkeypatch.setenv("QEMU_UNAME", release)
     found = features_of(Runner(connector(f"qemu:{sme_cpu(bits)}", "aarch64")()))
-    assert ("i8mm" in found, "sme" in found) == (True, bits == 512)
+    assert ("i8mm" in found, "sme" in found, "sme2" in found) == (True, bits == 512, has_sme2)
 
 
-@pytest.mark.parametrize(("length", "target"), [(64, "apple-m4"), (32, "apple-m2")])
-def test_apples_unit_is_recognised(length, target):
-    values = {"FEAT_DotProd": 1, "FEAT_I8MM": 1, "FEAT_SME": 1, "sme_max_svl_b": length}
+@pytest.mark.parametrize(("length", "sme2", "name"), [(64, 1, "apple-m4"), (32, 1, "apple-m2"), (64, 0, "apple-m2")])
+def test_apples_unit_is_recognised(length, sme2, name):
+    values = {"FEAT_DotProd": 1, "FEAT_I8MM": 1, "FEAT_SME": 1, "FEAT_SME2": sme2, "sme_max_svl_b": length}
     text = "".join(f"hw.optional.arm.{name}: {value}\n" for name, value in values.items())
-    assert best_target(from_sysctl(text), Processor("model name: Apple M4 Pro\n")).name == target
+    assert best_target(from_sysctl(text), Processor("model name: Apple M4 Pro\n")).name == name
 
 
-@pytest.mark.parametrize(("features", "target"), [("sme", SNAPDRAGON.name), ("", "snapdragon-8-elite")])
-def test_the_snapdragon_is_recognised(features, target):
-    processor = Processor(f"Features: asimd asimddp i8mm {features}\nCPU implementer: 0x51\nCPU part: 0x002\n")
-    assert best_target(processor.features, processor).name == target
+@pytest.mark.parametrize(
+    ("features", "maker", "name"),
+    [
+        ("sme", 0x51, SNAPDRAGON.name),
+        ("", 0x51, "snapdragon-8-elite"),
+        ("sme", 0x41, SNAPDRAGON.name),
+        ("sme sme2", 0x41, APPLE.name),
+    ],
+)
+def test_the_unit_is_recognised_on_linux(features, maker, name):
+    processor = Processor(f"Features: asimd asimddp i8mm {features}\nCPU implementer: {maker:#x}\nCPU part: 0x002\n")
+    assert best_target(processor.features, processor).name == name
 
 
-def test_q4_0_takes_no_more_instructions_than_kleidiais_kernel_for_sme():
+@pytest.mark.parametrize(("unit", "kleidiais"), [("SME", 25.4), ("SME2", 14.8)])
+def test_q4_0_takes_no_more_instructions_than_kleidiais_kernel(unit, kleidiais):
     require(estimating.PROGRAM)
-    assert 1 < example("sme_instructions").instructions("Q4_0") <= 25.4  # the outer products alone are 1
+    assert 1 < example("sme_instructions").instructions("Q4_0", unit) <= kleidiais  # the outer products alone are 1
 
 
 def test_tuning_may_give_the_unit_any_number_of_the_threads():

@@ -65,13 +65,14 @@ def require_to_run(target):
     """Before kernels are built for it, which would be in vain."""
     if needs_qemu(target):
         require(f"qemu-{target.arch}")
-    if needs_qemu(target) and "sme" in target.features and not _emulates_sme():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("SME needs release 10 of qemu-aarch64, or a later one")
+    least = "10.1" if "sme2" in target.features else "10.0"
+    if needs_qemu(target) and "sme" in target.features and qemu_release("qemu-aarch64") < float(least):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{target.name} needs qemu-aarch64 {least} or later")
 
 
 @functools.cache
-def _emulates_sme():
-    return int(re.search(r"version (\d+)", run("qemu-aarch64", "--version"))[1]) >= 10
+def qemu_release(program):
+    return float(re.search(r"version (\d+\.\d)", run(program, "--version"))[1])
 
 
 def qemu_cpu(target):

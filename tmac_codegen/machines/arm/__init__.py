@@ -34,7 +34,7 @@ _APPLE_M1 = _DOTPROD.extended("apple-m1", "the dot product (apple-m1)", "apple-m
 _APPLE_M2 = _DOTPROD.extended(
     "apple-m2", "the dot product and i8mm (apple-m2)", "apple-m2", {"i8mm": "i8mm"}, parts=("6103", "6104", "6105")
 )
-# The feature `sme` stands for SME at a streaming length of 512 bits, as the kernels serve no other.
+# The features `sme` and `sme2` stand for those at a streaming length of 512 bits, as the kernels serve no other.
 _SNAPDRAGON_8_ELITE_GEN_5 = _SNAPDRAGONS[0].extended(
     "snapdragon-8-elite-gen-5",
     "i8mm and SME (oryon-1)",
@@ -44,10 +44,15 @@ _SNAPDRAGON_8_ELITE_GEN_5 = _SNAPDRAGONS[0].extended(
     fallback="snapdragon-8-elite",
 )
 _APPLE_M4 = _APPLE_M2.extended(
-    "apple-m4", "i8mm and SME (apple-m4)", "apple-m4", {"sme": "sme"}, parts=("6105",), fallback="apple-m2"
+    "apple-m4",
+    "i8mm and SME2 (apple-m4)",
+    "apple-m4",
+    {"sme": "sme", "sme2": "sme2"},
+    parts=("6105",),
+    fallback="apple-m2",
 )
 
-_APPLE_FEATURES = {"FEAT_DotProd": "asimddp", "FEAT_I8MM": "i8mm", "FEAT_SME": "sme"}
+_APPLE_FEATURES = {"FEAT_DotProd": "asimddp", "FEAT_I8MM": "i8mm", "FEAT_SME": "sme", "FEAT_SME2": "sme2"}
 _PR_SME_GET_VL, _STREAMING_BYTES = 64, 64
 
 
@@ -59,7 +64,7 @@ def from_sysctl(text: str) -> frozenset[str]:
 
 
 def _at_length(features: frozenset[str], streaming_bytes: int) -> frozenset[str]:
-    return features if streaming_bytes == _STREAMING_BYTES else features - {"sme"}
+    return features if streaming_bytes == _STREAMING_BYTES else features - {"sme", "sme2"}
 
 
 @functools.cache
@@ -81,7 +86,7 @@ def _frame(assembly: str) -> int:
 
 ARCHITECTURE = Architecture(
     "aarch64",
-    (_SNAPDRAGON_8_ELITE_GEN_5, _APPLE_M4, *_SNAPDRAGONS, _APPLE_M2, _APPLE_M1, _DOTPROD, _NEON),
+    (_APPLE_M4, _SNAPDRAGON_8_ELITE_GEN_5, *_SNAPDRAGONS, _APPLE_M2, _APPLE_M1, _DOTPROD, _NEON),
     Path(__file__).parent,
     qemu_cpu="max,sve=off",
     # Release 7.2 has SME too, but its outer product of bytes fills only every other row.

@@ -3,7 +3,7 @@
 
 #ifndef _WIN32
 static uint32_t usable(uint32_t found) {
-  return found & HAS_SME && has_our_streaming_length() ? found : found & ~(uint32_t)HAS_SME;
+  return found & HAS_SME && has_our_streaming_length() ? found : found & ~(uint32_t)(HAS_SME | HAS_SME2);
 }
 #endif
 
@@ -18,7 +18,8 @@ static uint32_t has(const char *name, uint32_t feature) {
 
 uint32_t tmac_cpu_features(uint32_t wanted) {
   return usable(wanted & (HAS_ASIMD | has("hw.optional.arm.FEAT_DotProd", HAS_ASIMDDP) |
-                          has("hw.optional.arm.FEAT_I8MM", HAS_I8MM) | has("hw.optional.arm.FEAT_SME", HAS_SME)));
+                          has("hw.optional.arm.FEAT_I8MM", HAS_I8MM) | has("hw.optional.arm.FEAT_SME", HAS_SME) |
+                          has("hw.optional.arm.FEAT_SME2", HAS_SME2)));
 }
 #elif defined(_WIN32)
 enum { PF_ARM_V82_DP = 43, PF_ARM_V82_I8MM = 66 };
@@ -53,7 +54,8 @@ static int may_read_registers(void) {
 /* For a system that gives an older release, as gVisor does. */
 static uint32_t listed_features(void) {
   const uint64_t first = auxiliary_value(AT_HWCAP), second = auxiliary_value(AT_HWCAP2);
-  return (first >> 20 & 1 ? HAS_ASIMDDP : 0) | (second >> 13 & 1 ? HAS_I8MM : 0) | (second >> 23 & 1 ? HAS_SME : 0);
+  return (first >> 20 & 1 ? HAS_ASIMDDP : 0) | (second >> 13 & 1 ? HAS_I8MM : 0) | (second >> 23 & 1 ? HAS_SME : 0) |
+         (second >> 37 & 1 ? HAS_SME2 : 0);
 }
 
 /* Linux shows SME only if it also saves its state. */
@@ -61,7 +63,9 @@ static uint32_t features_in_registers(void) {
   uint64_t first, second, units;
   __asm__ volatile("mrs %0, ID_AA64ISAR0_EL1\n mrs %1, ID_AA64ISAR1_EL1\n mrs %2, ID_AA64PFR1_EL1"
                    : "=r"(first), "=r"(second), "=r"(units));
-  return (first >> 44 & 15 ? HAS_ASIMDDP : 0) | (second >> 52 & 15 ? HAS_I8MM : 0) | (units >> 24 & 15 ? HAS_SME : 0);
+  const int sme = units >> 24 & 15;
+  return (first >> 44 & 15 ? HAS_ASIMDDP : 0) | (second >> 52 & 15 ? HAS_I8MM : 0) | (sme ? HAS_SME : 0) |
+         (sme >= 2 ? HAS_SME2 : 0);
 }
 
 uint32_t tmac_cpu_features(uint32_t wanted) {

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 /* A bit for each feature that a target names. */
-enum { HAS_ASIMD = 1 << 0, HAS_ASIMDDP = 1 << 1, HAS_I8MM = 1 << 2, HAS_SME = 1 << 3 };
+enum { HAS_ASIMD = 1 << 0, HAS_ASIMDDP = 1 << 1, HAS_I8MM = 1 << 2, HAS_SME = 1 << 3, HAS_SME2 = 1 << 4 };
 
 /* Tells the core that this thread is only waiting. */
 static inline void relax(void) { __asm__ volatile("yield"); }

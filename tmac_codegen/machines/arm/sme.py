@@ -1,4 +1,4 @@
-"""SME at a streaming length of 512 bits: outer products of bytes, summed in the array ZA.
+"""SME and SME2 at a streaming length of 512 bits: outer products of bytes, summed in the array ZA.
 
 ZA holds four tiles of 16 by 16 sums. SMOPA adds Σ input  a[token][input] · b[row][input], over one quad, to a tile.
 So `b` is a quad of expanded codes just as it lies, and `a` is the same quad of 16 tokens.
@@ -9,7 +9,7 @@ vector one register. `machine.h` enters the mode around each call, and nothing e
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -164,9 +164,83 @@ def _look_up_codebook(values: Tensor, indices: Tensor, codebook: Tensor) -> Iter
 
 
 _CODEBOOK = meanings.look_up_codebook("sme_look_up_codebook", SIDE, _look_up_codebook)
+_OUTER = Outer(transpose, multiply, READ, CLEAR, side=SIDE, tiles=TILES)
 SME = replace(
-    DOTPROD,
-    vector_bytes=BYTES,
-    dot=replace(DOTPROD.dot, look_up_codebook=_CODEBOOK, long_lookup=None),
-    outer=Outer(transpose, multiply, READ, CLEAR, side=SIDE, tiles=TILES),
+    DOTPROD, vector_bytes=BYTES, dot=replace(DOTPROD.dot, look_up_codebook=_CODEBOOK, long_lookup=None), outer=_OUTER
 )
+
+# SME2 moves four neighbouring registers at once. LLVM gives those as a struct, and TVM has no type for one, so each
+# instruction is wrapped in a function that TVM inlines. They name their registers: with its intrinsics, LLVM loads
+# sums into one set and stores them from another, which costs a copy of every vector.
+_WRAPPERS = """
+%one = type <vscale x 4 x i32>
+%four = type { %one, %one, %one, %one }
+%lanes = type target("aarch64.svcount")
+
+define void @sme2_read(ptr %to, i32 %tile, i32 %slice) {
+  %sums = call %four asm sideeffect "mov {z24.s-z27.s}, za$4h.s[${5:w}, 0:3]",
+    "={z24},={z25},={z26},={z27},n,@3Ucj,~{za}"(i32 %tile, i32 %slice) willreturn memory(inaccessiblemem: readwrite)
+  call void @sme2_unpack(ptr %to, %four %sums)
+  ret void
+}
+define void @sme2_load(ptr %to, ptr %from) {
+  %all = call %lanes @llvm.aarch64.sve.ptrue.c32()
+  %sums = call %four asm "ld1w {z28.s-z31.s}, $4/z, $5", "={z28},={z29},={z30},={z31},@3Uph,*Q"
+    (%lanes %all, ptr elementtype([64 x i32]) %from) willreturn memory(argmem: read)
+  call void @sme2_unpack(ptr %to, %four %sums)
+  ret void
+}
+define void @sme2_store(ptr %to, %one %a, %one %b, %one %c, %one %d) {
+  %all = call %lanes @llvm.aarch64.sve.ptrue.c32()
+  call void asm "st1w {z28.s-z31.s}, $1, $0", "=*Q,@3Uph,{z28},{z29},{z30},{z31}"
+    (ptr elementtype([64 x i32]) %to, %lanes %all, %one %a, %one %b, %one %c, %one %d) willreturn memory(argmem: write)
+  ret void
+}
+define void @sme2_unpack(ptr %to, %four %sums) {
+"""
+_WRAPPERS += "".join(
+    f"""
+  %register{n} = extractvalue %four %sums, {n}
+  %vector{n} = call <16 x i32> @llvm.vector.extract(%one %register{n}, i64 0)
+  %place{n} = getelementptr <16 x i32>, ptr %to, i64 {n}
+  store <16 x i32> %vector{n}, ptr %place{n}"""
+    for n in range(4)
+)
+_WRAPPERS += "\n  ret void\n}"
+
+
+def _with_wrappers(kernel: Statement) -> Statement:
+    return tirx.AttrStmt(0, "pragma_import_llvm", _WRAPPERS, kernel)
+
+
+def _four_tokens(name: str, dtype: str, arguments: Callable[[Any], Iterable[Expr]], **extents: int) -> Instruction:
+    """A copy of four tokens' sums, which lie side by side. `arguments` tells its wrapper where they come from."""
+    extents = {"token": 4, **extents, "row": SIDE}
+
+    def code(copy: Tensor, sums: Tensor) -> Iterator[Statement]:
+        to = tirx.address_of(load(copy, 0, 1))
+        yield tirx.Evaluate(tirx.call_extern("void", f"sme2_{name}", to, *arguments(sums)))
+
+    def meaning(sums: Tensor, *indices: Expr) -> Expr:
+        return sums[*indices]
+
+    operands = dict.fromkeys(("copy", "sums"), (tuple(extents.values()), dtype))
+    return Instruction(f"sme2_{name}_{dtype}", operands, meaning, code, around=_with_wrappers, axes=tuple(extents))
+
+
+def _tile_and_slice(dot: Any) -> tuple[Expr, Expr]:
+    """The tile is part of the instruction, so loops over tiles must be unrolled."""
+    vector = (dot.elem_offset // SIDE).astype("int32")
+    return vector // SIDE, _slice(vector % SIDE)
+
+
+@functools.cache
+def load_and_store(dtype: str) -> tuple[Instruction, Instruction]:
+    def vectors(sums: Tensor) -> Iterator[Expr]:
+        return (_register(tirx.reinterpret(f"int32x{SIDE}", load(sums, token * SIDE, SIDE))) for token in range(4))
+
+    loading = _four_tokens("load", dtype, lambda sums: [tirx.address_of(sums[0, 0])])
+    return loading, _four_tokens("store", dtype, vectors)
+
+
+SME2 = replace(SME, outer=replace(_OUTER, read=_four_tokens("read", "int32", _tile_and_slice, group=1)))
