@@ -125,8 +125,6 @@ class OuterSchedule(DotSchedule):
         with sum_spans_in_registers(sch, outer.side) as (span, stream, token):
             turn, token = sch.split(token, [None, held])
             sch.reorder(turn, token, stream)
-            if not sch.has("scaled"):
-                token, together = self._by_reads(sch, token, stream)
             if sch.has("shifted"):
                 shifted = sch.place("shifted", token)
                 sch.reorder(shifted.group, shifted.stream, shifted.token, shifted.row)
@@ -135,8 +133,7 @@ class OuterSchedule(DotSchedule):
             if sch.has("scaled"):
                 turning, together = self._sum_by_groups(sch, sums, span, turn, plan.quads_alike)
             else:
-                turning = turn
-                self._place_sums(sch, sums, stream, turn)
+                turning, together = turn, self._place_sums(sch, sums, token, stream, turn)
             count = largest_divisor(sch.extent(sch.place(turned, turning).quad), outer.side)
             unroll(sch, sch.tile(turned, outer.transpose(count)).quad)
             sch.use_instruction(turned)
@@ -149,20 +146,20 @@ class OuterSchedule(DotSchedule):
             _move_together(sch, together)
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
 
-    def _by_reads(self, sch: Scheduler, token: Loop, stream: Loop) -> tuple[Loop, Loop]:
-        """Splits the tokens into the unit's reads. Returns the loop over reads, and that over the tokens of one."""
-        count = self.outer.read.extents.get("token", 1)
+    def _place_sums(self, sch: Scheduler, sums: str, token: Loop, stream: Loop, multiplying: Loop) -> Loop:
+        """Returns the loop over the tokens that are read together."""
+        # Where offsets are weighed between the reads, several tokens' totals would overflow the registers.
+        read = sme.READ if sch.has("shifted_by") and not sch.has("scaled") else self.outer.read
+        count = read.extents.get("token", 1)
         tiles, reads, together = sch.split(token, [None, self.outer.side // count, count])
-        sch.reorder(stream, together)
-        unroll(sch, reads, stream, together)
-        if count > 1:  # such a read names its tile
-            unroll(sch, tiles)
-        return reads, together
-
-    def _place_sums(self, sch: Scheduler, sums: str, stream: Loop, multiplying: Loop) -> None:
+        unroll(sch, reads, stream)
+        if count > 1:
+            sch.reorder(stream, together)
+            unroll(sch, tiles, together)  # such a read names its tile
         sch.place(sums, stream)
-        sch.tile(sums, self.outer.read)
+        sch.tile(sums, read)
         sch.place("dot", multiplying)
+        return together
 
     def _sum_by_groups(self, sch: Scheduler, sums: str, span: Loop, turn: Loop, quads: int) -> tuple[Loop, Loop]:
         """Returns the loop that takes, in a turn, as many groups as the unit can turn at once, and a read's tokens."""
@@ -170,8 +167,7 @@ class OuterSchedule(DotSchedule):
         count = largest_divisor(sch.extent(scaled.group), max(1, self.outer.side // quads))
         groups, group = sch.split(scaled.group, [None, count])
         sch.reorder(groups, group, scaled.token, scaled.stream, scaled.row)
-        _, together = self._by_reads(sch, scaled.token, scaled.stream)
-        self._place_sums(sch, sums, scaled.stream, group)
+        together = self._place_sums(sch, sums, scaled.token, scaled.stream, group)
         weighing.unpack(sch, "scaled", span, self.machine)
         vectorize(sch, "scaled", self.outer.side)
         clear = sch.decompose_reduction("scaled", groups)

@@ -1,15 +1,19 @@
 """SME's real object code under QEMU. The conformance suite covers the kernels' answers."""
 
+# ruff: noqa: F811
+import json
 import os
 import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
+from device_fixtures import command  # noqa: F401
 from kernel_cases import EVERY_CASE, GENERAL_BOUND, error_against_terms, gaussian, library_files, loaded, random_weights
-from stored.making import problem
+from stored.making import logged, problem, shipped  # noqa: F401
 from tools import example, qemu_release, require, require_to_run, run, sme_cpu
 from traits import DETAILS, PATHS, covering
 
@@ -32,8 +36,8 @@ SNAPDRAGON, APPLE = TARGETS["snapdragon-8-elite-gen-5"], TARGETS["apple-m4"]
 EVERY = [case for case in EVERY_CASE if case.schedule.name == "sme-dot"]
 ON_SME2 = [replace(case, target=APPLE, schedule=case.schedule.on(APPLE)) for case in EVERY]
 QUICK = covering(EVERY, *PATHS, *DETAILS)
-# SME2 changes only how sums are moved: as floats for Q2_K, as for Q4_0 further down, and as integers for Q4_K.
-QUICK += [next(case for case in ON_SME2 if case.format == Format.parse(name)) for name in ("Q2_K", "Q4_K")]
+# SME2 changes only how sums are moved: as floats for Q4_0, and as integers for Q4_K.
+QUICK += [next(case for case in ON_SME2 if case.format == Format.parse(name)) for name in ("Q4_0", "Q4_K")]
 
 
 def build(bundle, source):
@@ -182,6 +186,44 @@ def test_tuning_may_give_the_unit_any_number_of_the_threads():
     schedule, prompt = registry.find_schedule("sme-dot"), replace(problem("Q4_0:64x256", 256), threads=4)
     assert schedule.untuned(prompt)["matrix_threads"] == 0
     assert {knobs["matrix_threads"] for knobs in schedule.points(prompt)} == {0, 1, 2, 3, 4}
+
+
+@pytest.mark.slow
+def test_sme2s_instructions_can_be_replaced_by_their_meanings():
+    case = next(case for case in ON_SME2 if case.format == Format.parse("Q4_0"))
+    case = replace(case, target=APPLE.emulation())
+    weights, x = random_weights(case.format, 70, 100), gaussian(64, 100)
+    assert (
+        error_against_terms(loaded(case.target, library_files(case, 64)).pack(weights)(x), weights, x) <= GENERAL_BOUND
+    )
+
+
+def test_the_tuners_builders_can_be_sent_the_schedule():
+    rivals = cloudpickle.loads(cloudpickle.dumps(registry.lineup(APPLE, Format.parse("Q4_0"))))
+    assert rivals.favourite(64).outer.read.name == "sme2_read_int32"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shipped")
+@pytest.mark.parametrize(
+    ("target", "option"), [(SNAPDRAGON, "--layouts"), (APPLE, "--set=matrix_threads=1")], ids=["layouts", "unit"]
+)
+def test_a_board_is_tuned_and_its_winner_exported(target, option, command, tmp_path, monkeypatch):
+    """A script stands in for ssh, and starts the runner under QEMU, whose CPU is given a maker."""
+    require_to_run(target)
+    board = f"s/^uname -sm$/echo Linux aarch64/; s|^.cache/tmac/runner|qemu-aarch64 -cpu {sme_cpu(512)} &|"
+    command("ssh", f"""for last; do :; done; cd {tmp_path}; exec sh -c "$(echo "$last" | sed '{board}')" """)
+    read = Runner.file
+    monkeypatch.setattr(Runner, "file", lambda *file: read(*file).replace("implementer\t: 0x00", "implementer\t: 0x41"))
+    monkeypatch.setattr("tmac_codegen.devices.ring._MOST_COPIES", 2)
+    where = "--device=ssh://board", f"--target={target.name}", f"--output={tmp_path / 'out'}"
+    assert main(["tune", "Q2_K:128x256", "--batch=64", "--threads=2", "--minutes=0.1", option, *where]) == 0
+    best = [record for record in logged() if record.status in ("best", "layout")][-1]
+    assert option == "--layouts" or best.knobs["matrix_threads"] == 1
+    entry, _ = json.loads((tmp_path / "out/kernels.json").read_text())["entries"]
+    assert (entry["target"], entry["layout"]["name"]) == (target.name, best.layout)
+    assert dict(best.knobs) in [kernel["knobs"] for kernel in entry["kernels"] if kernel["threads"] == 2]
+    assert main(["check", str(tmp_path / "out"), "--device", "qemu"]) == 0
 
 
 def test_a_bundle_without_the_unit_says_so(tmp_path):

@@ -165,9 +165,8 @@ def _look_up_codebook(values: Tensor, indices: Tensor, codebook: Tensor) -> Iter
 
 _CODEBOOK = meanings.look_up_codebook("sme_look_up_codebook", SIDE, _look_up_codebook)
 _OUTER = Outer(transpose, multiply, READ, CLEAR, side=SIDE, tiles=TILES)
-SME = replace(
-    DOTPROD, vector_bytes=BYTES, dot=replace(DOTPROD.dot, look_up_codebook=_CODEBOOK, long_lookup=None), outer=_OUTER
-)
+_DOT = replace(DOTPROD.dot, look_up_codebook=_CODEBOOK, long_lookup=None)
+SME = replace(DOTPROD, vector_bytes=BYTES, lookup=None, dot=_DOT, outer=_OUTER)
 
 # SME2 moves four neighbouring registers at once. LLVM gives those as a struct, and TVM has no type for one, so each
 # instruction is wrapped in a function that TVM inlines. They name their registers: with its intrinsics, LLVM loads
