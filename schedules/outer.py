@@ -101,6 +101,11 @@ class OuterSchedule(DotSchedule):
         knobs = super().untuned(problem)
         return knobs if "matrix_threads" in dict(self.pins) else knobs.but(matrix_threads=0)
 
+    def openings(self, problem: Problem) -> list[Knobs]:
+        """With one thread on the unit too, since it is used only once it has been timed."""
+        on_the_unit = self.untuned(problem).but(matrix_threads=1)
+        return super().openings(problem) + [on_the_unit] * self.accepts(problem, on_the_unit)
+
     def plainest(self) -> Knobs:
         return self.narrow.plainest()
 

@@ -185,6 +185,7 @@ def test_q4_0_takes_no_more_instructions_than_kleidiais_kernel(unit, kleidiais):
 def test_tuning_may_give_the_unit_any_number_of_the_threads():
     schedule, prompt = registry.find_schedule("sme-dot"), replace(problem("Q4_0:64x256", 256), threads=4)
     assert schedule.untuned(prompt)["matrix_threads"] == 0
+    assert [knobs["matrix_threads"] for knobs in schedule.openings(prompt)] == [0, 1]
     assert {knobs["matrix_threads"] for knobs in schedule.points(prompt)} == {0, 1, 2, 3, 4}
 
 
@@ -219,6 +220,7 @@ def test_a_board_is_tuned_and_its_winner_exported(target, option, command, tmp_p
     where = "--device=ssh://board", f"--target={target.name}", f"--output={tmp_path / 'out'}"
     assert main(["tune", "Q2_K:128x256", "--batch=64", "--threads=2", "--minutes=0.1", option, *where]) == 0
     best = [record for record in logged() if record.status in ("best", "layout")][-1]
+    assert any(record.knobs.get("matrix_threads") for record in logged())
     assert option == "--layouts" or best.knobs["matrix_threads"] == 1
     entry, _ = json.loads((tmp_path / "out/kernels.json").read_text())["entries"]
     assert (entry["target"], entry["layout"]["name"]) == (target.name, best.layout)

@@ -63,6 +63,10 @@ class Tunable(ABC, Generic[ItsProblem]):
         free = self._first_guess(problem)
         return (self.points(problem).nearest(free) or free) if self.pins else free
 
+    def openings(self, problem: ItsProblem) -> list[Knobs]:
+        """Those that even the shortest search tries."""
+        return [self.untuned(problem)]
+
     def pinned(self, pins: Pins) -> Self:
         narrowed = copy.copy(self)
         narrowed.pins = pins

@@ -88,12 +88,13 @@ class Contest:
         self._round_seconds = time.monotonic() - start
 
     def _propose(self, count: int) -> dict[Candidate, float | None]:
-        """Each with its predicted ratio. The knobs in use go first, and each rival's own heuristic, which shows
+        """Each with its predicted ratio. The knobs in use go first, and each rival's own openings, which show
         whether it stands a chance."""
         best = {candidate.schedule: self.trials[candidate].ratio or 0 for candidate in reversed(self._ranked())}
         best[self._heuristic.schedule] = min(1, best.get(self._heuristic.schedule, 1))
         hopeful = [each for each in self._schedules if best.get(each, 1e9) <= _HOPELESS * min(best.values())]
-        openings = [self._in_use, *(Candidate(each, each.untuned(self._problem)) for each in self._schedules)]
+        openings = [self._in_use]
+        openings += [Candidate(each, knobs) for each in self._schedules for knobs in each.openings(self._problem)]
         proposals: dict[Candidate, float | None] = {
             candidate: None for candidate in openings if candidate != self._heuristic and candidate not in self.trials
         }
