@@ -7,10 +7,10 @@ from .codebook import Codebook
 from .decoder import Decoder
 from .grids import Grids
 from .plain import Plain
-from .planes import Planes
+from .planes import NarrowPlanes, Planes
 from .ternary import Ternary
 
-KINDS: tuple[type[Decoder], ...] = (Ternary, Grids, Planes, Plain)  # the first that applies is taken
+KINDS: tuple[type[Decoder], ...] = (Ternary, Grids, NarrowPlanes, Planes, Plain)  # the first that applies is taken
 
 
 def decoder_for(layout: Layout) -> Decoder:

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from ..compiler.prefetching import Reads
@@ -66,15 +67,11 @@ class Planes(ByWords):
     def words(self, given: Operands) -> Tensor:
         layout, format = self.layout, self.layout.format
         stages = [self._gathered(given, number, piece) for number, piece in enumerate(layout.pieces_of("codes"))]
+        joined = self._joining(given)
 
         def codes(at: At, quad: Expr, row: Expr) -> Expr:
             planes = [each[*at.weights, quad // 8, bit, row] for each in stages for bit in range(int(each.shape[-2]))]
-            if self._is_sorted:
-                planes = list(map(_sort_nibbles, planes))
-            shift = (quad % 8).astype("uint32")
-            return functools.reduce(
-                operator.or_, ((bits >> shift & word(ONES)) << word(n) for n, bits in enumerate(planes))
-            )
+            return joined(planes, (quad % 8).astype("uint32"))
 
         def folded(at: At, quad: Expr, row: Expr) -> Expr:
             """Borrows between the bytes cancel, since each ends between 0 and 255."""
@@ -88,6 +85,16 @@ class Planes(ByWords):
             return total
 
         return given.weights_stage("words", (layout.span // 4, layout.rows), folded if self.folded else codes)
+
+    def _joining(self, given: Operands) -> Callable[[list[Expr], Expr], Expr]:
+        """How a row's words of the planes give the codes of a slab's k-th quad."""
+
+        def joined(planes: list[Expr], k: Expr) -> Expr:
+            planes = [_sort_nibbles(plane, word(0xF0F0)) if self._is_sorted else plane for plane in planes]
+            bits = ((plane >> k & word(ONES)) << word(n) for n, plane in enumerate(planes))
+            return functools.reduce(operator.or_, bits)
+
+        return joined
 
     def _gathered(self, given: Operands, number: int, piece: Piece) -> Tensor:
         """The stage `planes{number}[slab, plane, row]`: a row's four bytes of a plane, as one word."""
@@ -116,9 +123,36 @@ class Planes(ByWords):
         return Reads(turns.slab, SLAB / self.layout.step)
 
 
-def _sort_nibbles(plane: Expr) -> Expr:
-    """Swaps the high nibbles of the first two bytes with the low nibbles of the last two."""
-    change = (plane >> word(12) ^ plane) & word(0xF0F0)
+class NarrowPlanes(Planes):
+    """For NEON, which selects bits by a mask. Planes are merged two by two, so that quads share most of the work.
+
+    Two planes make two words of 2-bit fields, for the even and the odd quads. Two such words then make two of nibbles.
+    """
+
+    @staticmethod
+    def reads(layout: Layout) -> bool:
+        return layout.name == "narrow-planes"
+
+    def _joining(self, given: Operands) -> Callable[[list[Expr], Expr], Expr]:
+        # Were the masks in sight, LLVM would take each quad's bits apart again.
+        masks = given.constant("masks", np.array([0xF0F0, 0x55555555, 0x33333333], np.uint32))
+
+        def joined(planes: list[Expr], k: Expr) -> Expr:
+            fields, width = [_sort_nibbles(plane, masks[0]) if self._is_sorted else plane for plane in planes], 1
+            while len(fields) > 1:
+                lows = [low >> (k & word(width)) for low in fields[::2]]
+                for place, high in enumerate(fields[1::2]):
+                    high <<= ~k & word(width)
+                    lows[place] = (lows[place] ^ high) & masks[width] ^ high
+                fields, width = lows, 2 * width
+            return fields[0] >> (k & word(-width)) & word(ONES * ((1 << len(planes)) - 1))
+
+        return joined
+
+
+def _sort_nibbles(plane: Expr, mask: Expr) -> Expr:
+    """Swaps the high nibbles of the first two bytes, which the mask has, with the low nibbles of the last two."""
+    change = (plane >> word(12) ^ plane) & mask
     return plane ^ change ^ change << word(12)
 
 
