@@ -1,10 +1,14 @@
 """The schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from tmac_codegen.decoders import nibbles
 from tmac_codegen.definitions.accumulation import Accumulation
+from tmac_codegen.definitions.definition import Definition
 from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.layouts.fields import stored_sub_bits
 from tmac_codegen.layouts.ternary import ternary16
 from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, MIXED_SIGNS, NEON, NEON_TERNARY
 from tmac_codegen.machines.arm.sme import SME
@@ -23,12 +27,14 @@ from .ternary import TernarySchedule
 class NeonLookup(LookupSchedule):
     name, machine, targets, estimated = "neon-lookup", NEON, with_feature("asimd"), True
 
+    def reads_ahead(self, format: Format) -> bool:
+        """Where groups share the bytes of their sub-scales, a loop over groups would shift by a variable."""
+        return stored_sub_bits(format) < 8
+
     def heuristic(self, problem: Problem) -> Knobs:
         format, tokens = problem.workload.format, min(problem.batch, 2)
         roomy = format.bits <= 2 and (tokens == 1 or not 0 < format.group < 128)
         unroll = 1 if format.super_group else (8 if roomy else 4) // tokens
-        if format.super_group and format.grid.flag_run == 1 and tokens == 1:
-            unroll = 2  # the groups that share a byte of sub-scales
         if format.bits == 1:
             unroll = min(unroll, 4)  # with more, the sums spill
         return super().heuristic(problem).but(unroll=unroll)
@@ -36,6 +42,10 @@ class NeonLookup(LookupSchedule):
 
 class NeonTernary(TernarySchedule, NeonLookup):
     name, machine = "neon-ternary", NEON_TERNARY
+
+    def heuristic(self, problem: Problem) -> Knobs:
+        knobs = super().heuristic(problem)
+        return knobs.but(unroll=2) if problem.batch == 1 and problem.workload.format.group == 32 else knobs
 
 
 class NeonWideningDot(DotSchedule):
@@ -86,15 +96,25 @@ class _NarrowMatrixDot(NeonDot):
 class NeonMatrixDot(MatrixSchedule):
     name, machine, targets, estimated = "neon-matrix-dot", I8MM, with_feature("i8mm"), True
     narrow, accumulations = _NarrowMatrixDot(), _NarrowMatrixDot.accumulations
+    knobs: ClassVar[Mapping[str, Sequence[int]]] = {**MatrixSchedule.knobs, "streams": (1, 2, 4)}
+
+    def allows(self, problem: Problem, knobs: Knobs) -> bool:
+        most = max(2, self.untuned_streams(problem.workload.format, knobs["tokens"]))
+        return knobs["streams"] <= most and super().allows(problem, knobs)
 
     def untuned_streams(self, format: Format, tokens: int) -> int:
-        """Where each short group is scaled in floats, two streams share the work of pairing up its tokens."""
-        return 2 if tokens == 64 and 0 < format.group <= 32 and not format.super_group else 1
+        """Where each short group is scaled in floats, four streams share the work of pairing up its tokens."""
+        return 4 if tokens == 64 and 0 < format.group <= 32 and not format.super_group else 1
 
 
 class SmeDot(OuterSchedule):
     name, machine, targets, estimated = "sme-dot", SME, with_feature("sme"), True
     narrow = NeonMatrixDot()
+
+    def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
+        """The cores may apply sub-scales in another place, which gives the same integers."""
+        define = super().define_accumulate if "matrix_threads" in knobs else self.narrow.define_accumulate
+        return define(layout, knobs)
 
 
 neon_ternary, neon_mixed_dot, sme_dot = NeonTernary(), NeonMixedDot(), SmeDot()

@@ -242,7 +242,7 @@ class DotSchedule(Schedule):
                 in_pairs = machine.matrix and machine.matrix.abreast == held > 1
                 weighing.weigh_totals(sch, "shifted", turn if in_pairs else token, machine, once)
             if not sch.has("scaled"):
-                sch.place("dot", turn)
+                sch.place("dot", stream if abreast > 1 else turn)
                 yield Nest(span, turn, None)
                 return
             scaled = weighing.by_groups(sch, "scaled", turn)

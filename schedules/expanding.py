@@ -25,11 +25,16 @@ def _expand_to_bytes(sch: Scheduler, decoder: Decoder, machine: Machine, under: 
     return quad
 
 
-def unpack_span(sch: Scheduler, decoder: Decoder, machine: Machine, span: Loop, quad: Loop, count: int = 1) -> Reads:
-    """Finishes expanding a whole span's codes at its start. Each turn of `quad` expands `count` quads."""
+def unpack_span(
+    sch: Scheduler, decoder: Decoder, machine: Machine, span: Loop, quad: Loop, count: int = 1, straight: bool = False
+) -> Reads:
+    """Finishes expanding a whole span's codes at its start. Each turn of `quad` expands `count` quads.
+
+    The slabs are a loop, unless the code is to be `straight`.
+    """
     slab = quad
     if decoder.slab:
-        _, slab, quad = sch.split(quad, [None, 1, decoder.slab // 4 // count])
+        _, slab, quad = sch.split(quad, [*([1, None] if straight else [None, 1]), decoder.slab // 4 // count])
     reads = decoder.unpack(sch, machine, Turns(span, slab, quad, count))
     unroll(sch, slab, quad)
     return reads

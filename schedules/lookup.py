@@ -79,6 +79,10 @@ class LookupSchedule(Schedule):
         """The streams whose sums are in registers together."""
         return knobs.get("held", knobs["streams"])
 
+    def reads_ahead(self, format: Format) -> bool:
+        """Whether a span starts by unpacking all its sub-scales, and a group by loading its base."""
+        return False
+
     def allows(self, problem: Problem, knobs: Knobs) -> bool:
         sums = self.held(knobs) * knobs["tokens"] * _rows(self.lookup.layout)
         fits = self.machine.can_hold(sums, self.lookup.sum_bits)
@@ -144,6 +148,7 @@ class LookupSchedule(Schedule):
 
     def _by_groups(self, sch: Scheduler, layout: Layout, knobs: Knobs, span: Loop) -> Reads:
         machine, weigh, parts = self.machine, self.lookup.weigh_sums, tables.parts_of_group(layout)
+        ahead = self.reads_ahead(layout.format)
         self.order_rows(sch, layout, "product")
         if parts > 1:  # the same parts of neighbouring groups are weighed together
             sch.rearrange("product", lambda group, row: {"part": group % parts, "group": group // parts, "row": row})
@@ -158,11 +163,15 @@ class LookupSchedule(Schedule):
         vectorize(sch, "product", machine.lanes("int16"), depth=2 + len(part))
 
         instruction = self.lookup.instruction(layout, layout.steps // layout.groups // parts, knobs["tokens"])
+        if ahead and layout.planes:  # the planes' multiply-adds then start from the base
+            base = sch.copy_for("product", "base", ("tile", "record", "span", "token", "group"))
+            early = sch.place(base, turn)
+            unroll(sch, early.token, early.group)
         sch.place("found", turn)
         found = sch.tile("found", instruction)
         sch.reorder(found.group, found.step, found.stream, found.token, found.row)
         together = sch.extent(found.group)
-        weighing.weigh(sch, "scaled", scaled, chunk, machine)
+        weighing.weigh(sch, "scaled", scaled, chunk, machine, span if ahead else None)
         sum_with_instruction(sch, "found", found.step, machine.lanes("int16"))
         unroll(sch, group, turn, stream, *part, found.step, found.stream, found.token)
         if knobs["unroll"] > 1:

@@ -10,19 +10,24 @@ Smaller batches, and the tokens and blocks that are left over, take the same mac
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from tmac_codegen.compiler.prefetching import Reads, prefetch
 from tmac_codegen.compiler.scheduling import Loop, Scheduler
 from tmac_codegen.compiler.steps import sum_with_instruction, unroll
+from tmac_codegen.definitions.definition import Definition
+from tmac_codegen.definitions.dot import accumulate
 from tmac_codegen.definitions.types import Expr, Index
 from tmac_codegen.knobs import Knobs, Problem
+from tmac_codegen.layouts.fields import LONGEST_SPAN
 from tmac_codegen.machines.instruction import Instruction
 from tmac_codegen.machines.machine import Matrix
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import PANEL_INPUTS, Schedule
 
+from . import weighing
 from .dot import DotSchedule
 from .expanding import expand, unpack_span
 
@@ -75,6 +80,15 @@ class MatrixSchedule(DotSchedule):
     def plainest(self) -> Knobs:
         return self.narrow.plainest()
 
+    def _weighs(self, layout: Layout) -> bool:
+        """Whether the instruction applies sub-scales. With no base, that changes neither the workspace nor the sums."""
+        plan = self.plan(layout)
+        return bool(self.matrix.weighed) and _is_straight(layout) and plan.sums_in_span > 1 and not plan.excess
+
+    def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
+        weighs = knobs["tokens"] >= self.matrix.fewest_tokens and self._weighs(layout)
+        return accumulate(replace(self.plan(layout), weighs=weighs), knobs["streams"], knobs["tokens"])
+
     def accumulate(self, sch: Scheduler, layout: Layout, knobs: Knobs) -> None:
         if knobs["tokens"] < self.matrix.fewest_tokens:
             self.narrow.accumulate(sch, layout, knobs)
@@ -86,6 +100,9 @@ class MatrixSchedule(DotSchedule):
         with self.scaling_by_tokens(sch, layout, held, unrolled=1, shared=True, abreast=abreast) as (span, _, _):
             reads = self._expand_span(sch, layout, woven, span)
             instruction = self.matrix.instruction(knobs["streams"], held, quads)
+            if self.matrix.weighed and self._weighs(layout):
+                instruction = self.matrix.weighed(knobs["streams"], held, layout.span // 4, layout.groups)
+                weighing.unpack(sch, "dot", span, machine)
             dot = sch.tile("dot", instruction)
             unroll(sch, dot.row)
             if "stream" not in instruction.axes:
@@ -99,10 +116,17 @@ class MatrixSchedule(DotSchedule):
         if not weave:
             return unpack_span(sch, decoder, machine, span, expand(sch, decoder, machine, span))
         sch.place(woven, span)
-        sets = sch.tile(woven, weave).set
-        unroll(sch, expand(sch, decoder, machine, sets))
+        loops = sch.tile(woven, weave)
+        if _is_straight(layout):
+            unroll(sch, loops.stream)
+        unroll(sch, expand(sch, decoder, machine, loops.set))
         sch.use_instruction(woven)
-        return unpack_span(sch, decoder, machine, span, sets, weave.extents["quad"])
+        return unpack_span(sch, decoder, machine, span, loops.set, weave.extents["quad"], _is_straight(layout))
+
+
+def _is_straight(layout: Layout) -> bool:
+    """Whether a span is short enough to be woven in straight code. After a loop, LLVM would copy the codes again."""
+    return layout.span <= LONGEST_SPAN
 
 
 def _woven(sch: Scheduler, weave: Instruction) -> str:

@@ -138,7 +138,7 @@ def prompts_inner_loop(name):
     )
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q4_0", "IQ2_XXS"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_0", "Q4_K", "Q8_0", "IQ2_XXS"])
 def test_no_prompt_spills_among_its_products(name):
     loop = prompts_inner_loop(name)
     assert "smmla" in loop
@@ -150,9 +150,13 @@ def test_a_short_groups_sums_are_scaled_without_being_parted():
     assert len(re.findall(r"\bzip[12]\b", prompts_inner_loop("Q4_0"))) == 4
 
 
+def test_a_spans_squares_are_cleared_once_for_all_its_groups():
+    assert len(re.findall(r"\bmovi\b", prompts_inner_loop("Q6_K"))) == 8
+
+
 @pytest.mark.parametrize(
     ("name", "batch", "mnemonic", "products"),
-    [("Q4_0", 1, "usdot", 16), ("IQ2_XS", 1, "sdot", 16), ("Q2_K", 32, "smmla", 32)],
+    [("Q4_0", 1, "usdot", 16), ("IQ2_XS", 1, "sdot", 16), ("Q2_K", 32, "smmla", 32), ("Q4_K", 64, "smmla", 32)],
 )
 def test_an_estimate_counts_every_product_of_a_record_once(name, batch, mnemonic, products):
     require(estimating.PROGRAM)

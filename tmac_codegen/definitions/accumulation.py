@@ -17,11 +17,12 @@ left for the precompute's term is (bias - centre + z)·Σ q. The bounds are
 
 A 32-bit sum takes at most a span, which is 256 · 255 · 127, or 32 · 255 · 4095 with 16-bit activations.
 
-With two levels of scales, a group's sum is also multiplied by an integer sub-scale, in one of three places:
+With two levels of scales, a group's sum is also multiplied by an integer sub-scale, in one of four places:
 
     after the sum      Each group has a 32-bit sum of its own, which `scaling.py` multiplies.
     in the bytes       The decoder is `folded`, and a span has one sum.
     while widening     Widening is a multiplication anyway. Each 16-bit sum must then stay within one group.
+    in the sum         A matrix instruction takes a whole span, and multiplies as each group ends.
 """
 
 from collections import Counter
@@ -46,7 +47,7 @@ class Accumulation:
     rounding: Rounding
     stint: int = 0  # the quads that 16-bit sums take before they are widened. With 0, sums have 32 bits throughout.
     centre: int = 0
-    weighs: bool = False  # whether sub-scales are applied while widening
+    weighs: bool = False  # whether sub-scales are applied while widening or, with no stints, in the sum
     shorts: bool = False  # whether codes and activations are multiplied as 16-bit numbers
 
     @property

@@ -43,7 +43,11 @@ def accumulate(plan: Accumulation, streams: int, tokens: int) -> Definition:
 
     def whole(at: At, group: Expr, row: Expr) -> Expr:
         quad, input = axis(count, "quad"), axis(4, "input")
-        return summed(term(at, group * count + quad, row, input), [quad, input])
+        product = term(at, group * count + quad, row, input)
+        if plan.weighs:
+            by = scaling.sub_scales(given, "dot", "sub_scales", "int32")
+            product *= by[*at.weights, quad // plan.quads_alike, row]
+        return summed(product, [quad, input])
 
     def part(at: At, run: Expr, row: Expr, pair: Expr) -> Expr:
         quad, input = axis(plan.stint, "quad"), axis(products, "input")

@@ -84,6 +84,7 @@ class Matrix:
     most_tokens: int  # whose sums it holds together
     weave: Instruction | None = None  # puts several quads of a row side by side, if it wants them so
     abreast: int = 1  # tokens that share each vector of its sums
+    weighed: Callable[[int, int, int, int], Instruction] | None = None  # takes so many groups, and their sub-scales
 
 
 @dataclass(frozen=True)

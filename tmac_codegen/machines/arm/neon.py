@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm import tirx
 
@@ -15,7 +16,7 @@ from ...layouts.narrow_planes import narrow_planes
 from ...layouts.ternary import RUN, ternary16
 from ...runtime.layout import Layout
 from .. import meanings, portable
-from ..instruction import Instruction, constant_bytes, load, named, repeated, settled, splat, store
+from ..instruction import Instruction, constant_bytes, load, named, repeated, settled, splat
 from ..machine import Dot, LongLookup, Lookup, Machine, Matrix
 
 
@@ -71,7 +72,10 @@ def lookup(layout: Layout, steps: int, tokens: int) -> Instruction:
         odd, spent = (tirx.reinterpret("uint8x16", splat(value, "uint16", 8)) for value in (0x100, 0x1000))
         four = tirx.const(4, "int32")
         totals: dict[tuple[int, ...], Expr] = {}
-        for step, plane, half in itertools.product(range(steps), range(bits), (0, 1)):
+        vectors = list(itertools.product(range(steps), range(bits), (0, 1)))
+        if layout.planes:  # their weights take registers, so they finish one half of the rows before the other
+            vectors.sort(key=lambda vector: (vector[0], vector[2]))
+        for step, plane, half in vectors:
             both = load(codes, 32 * (step * bits + plane) + 16 * half, 16)
             high = yield from named(_intrinsic("uint8x16", "vsri", spent, both, four))
             spent = low = yield from named(_intrinsic("uint8x16", "vsli", both, odd, four))
@@ -196,38 +200,73 @@ WEAVE = Instruction(
 
 
 @functools.cache
-def multiply_matrices(streams: int, tokens: int, quads: int) -> Instruction:
-    """A whole group of one block. SMMLA multiplies 2 tokens by 2 rows over 8 inputs, into a vector of 2 by 2 sums."""
-    octets = quads // 2
+def multiply_matrices(streams: int, tokens: int, quads: int, groups: int = 0) -> Instruction:
+    """Two tokens by one block. SMMLA multiplies them by two rows over 8 inputs, into a *square* of 2 by 2 sums.
 
-    def code(dot: Tensor, woven: Tensor, q: Tensor, squares: Tensor) -> Iterator[Expr | Statement]:
-        for token, row, high in itertools.product(range(0, tokens, 2), range(0, 16, 4), (0, 1)):
-            first, second = (load(dot, 16 * (token + each) + row, 4) for each in (0, 1))
-            yield store(squares, 16 * token + 2 * row + 4 * high, _zip("int64x2", first, second, high))
+    If the quads are several `groups`, it applies their sub-scales s. Its squares are not cleared between groups, as
+
+        Σ g  s[g] · dot[g]  =  Σ g  (s[g] - s[g + 1]) · (dot[0] + ... + dot[g]),   where s is 0 past the last group.
+    """
+    octets, pairs = quads // 2, range(8)  # of rows
+
+    def code(dot: Tensor, woven: Tensor, q: Tensor, *sub_scales: Tensor) -> Iterator[Expr | Statement]:
+        def square(first: Expr, second: Expr, pair: int) -> Expr:
+            return _zip("int64x2", first, second, pair % 2)
+
+        def step(group: int, pair: int) -> Expr:
+            own, *following = (load(sub_scales[0], 16 * each + pair // 2 * 4, 4) for each in range(group, groups))
+            difference = own - following[0] if following else own
+            return square(difference, difference, pair)
+
+        sums = [square(load(dot, pair // 2 * 4, 4), load(dot, 16 + pair // 2 * 4, 4), pair) for pair in pairs]
+        squares = [splat(0, "int32", 4)] * len(pairs) if groups else sums
         for octet in range(octets):
-            for row in range(0, 16, 2):
-                codes = tirx.reinterpret("int8x16", load(woven, 128 * octet + 8 * row, 16))
-                for token in range(0, tokens, 2):
-                    first, second = (load(q, 8 * ((token + each) * octets + octet // 2 * 2), 16) for each in (0, 1))
-                    pair, at = _zip("int64x2", first, second, octet % 2), 16 * token + 2 * row
-                    yield store(squares, at, _intrinsic("int32x4", "smmla", load(squares, at, 4), pair, codes))
-        for token in range(tokens):
-            for row in range(0, 16, 4):
-                at = token // 2 * 32 + 2 * row
-                yield _zip("int64x2", load(squares, at, 4), load(squares, at + 4, 4), token % 2)
+            first, second = (load(q, 8 * (token * octets + octet // 2 * 2), 16) for token in (0, 1))
+            both = yield from named(_zip("int64x2", first, second, octet % 2))
+            for pair in pairs:
+                codes = tirx.reinterpret("int8x16", load(woven, 128 * octet + 16 * pair, 16))
+                squares[pair] = yield from named(_intrinsic("int32x4", "smmla", squares[pair], both, codes))
+            if groups and (octet + 1) * groups % octets == 0:
+                for pair in pairs:
+                    sums[pair] = yield from named(sums[pair] + squares[pair] * step(octet * groups // octets, pair))
+        for token, pair in itertools.product((0, 1), pairs[::2]):
+            yield _zip("int64x2", sums[pair], sums[pair + 1], token)
 
-    def meaning(woven: Tensor, q: Tensor, token: Expr, _: Expr, row: Expr, quad: Expr, input: Expr) -> Expr:
-        return times(woven[quad // 2, row, quad % 2, input], q[token, quad, input], signed=True)
+    def meaning(woven: Tensor, q: Tensor, *rest: Any) -> Expr:
+        *sub_scales, token, _, row, quad, input = rest
+        product = times(woven[quad // 2, row, quad % 2, input], q[token, quad, input], signed=True)
+        return product * sub_scales[0][quad // (quads // groups), row] if groups else product
 
-    operands = {
-        "dot": ((tokens, 1, 16), "int32"),
-        "woven": ((octets, 16, 2, 4), "uint8"),
-        "q": ((tokens, quads, 4), "int8"),
-    }
-    name, axes = f"neon_matrices{tokens}x{quads}", ("token", "group", "row", "quad", "input")
-    return Instruction(name, operands, meaning, code, (quads, 4), scratch=True, axes=axes)
+    operands = {"dot": ((2, 1, 16), "int32"), "woven": ((octets, 16, 2, 4), "uint8"), "q": ((2, quads, 4), "int8")}
+    if groups:
+        operands["sub_scales"] = (groups, 16), "int32"
+    name, axes = f"neon_matrices{streams}x{quads}x{groups}", ("token", "group", "row", "quad", "input")
+    flags = ("-misched-limit:uint=12",) * (streams > 2)  # or LLVM overlaps the streams, and spills
+    return Instruction(name, operands, meaning, code, (quads, 4), axes=axes, llvm_flags=flags)
 
 
+def _weigh_totals(sums: Tensor, totals: Tensor, sub_scales: Tensor) -> Iterator[Expr]:
+    """Were their bytes in sight, LLVM would widen the sub-scales again for each token."""
+    for row in (0, 8):
+        total, factors = tirx.Broadcast(load(totals, 0, 1), 8), settled(load(sub_scales, row, 8))
+        yield load(sums, row, 8) + total.astype("int32x8") * factors.astype("int32x8")
+
+
+def _weigh_sums(scaled: Tensor, sums: Tensor, sub_scales: Tensor) -> Iterator[Expr]:
+    """SMLAL. LLVM would first add up the parts of a group, which takes more operations."""
+    for row, start in itertools.product((0, 8), (0, 4)):
+        both = (tirx.Shuffle([load(each, row, 8)], list(range(start, start + 4))) for each in (sums, sub_scales))
+        yield settled(load(scaled, row + start, 4) + _intrinsic("int32x4", "smull", *both))
+
+
+WEIGH_SUMS = Instruction(
+    "neon_weigh_sums",
+    {"scaled": ((16,), "int32"), "sums": ((1, 16), "int16"), "sub_scales": ((16, 1), "int16")},
+    sums=(1,),
+    meaning=lambda sums, by, row, group: sums[group, row].astype("int32") * by[row, group].astype("int32"),
+    code=_weigh_sums,
+    axes=("row", "group"),
+)
 NEON = Machine(
     vector_bytes=16,
     registers=32,
@@ -236,6 +275,7 @@ NEON = Machine(
         lookup,
         meanings.build_tables("neon_one_table", 4, _one_table),
         sum_bits=16,
+        weigh_sums=WEIGH_SUMS,
         resized=portable.lookup_by_rows("neon", 16, _look_up_sized),
     ),
     dot=Dot(
@@ -248,9 +288,13 @@ NEON = Machine(
         has_bit_fields=True,
     ),
 )
-NEON_TERNARY = replace(NEON, lookup=Lookup(ternary16, ternary_lookup, None, sum_bits=16))
+NEON_TERNARY = replace(NEON, lookup=Lookup(ternary16, ternary_lookup, None, sum_bits=16, weigh_sums=WEIGH_SUMS))
 DOTPROD = replace(NEON, dot=replace(NEON.dot, instruction=multiply_step(sdot)))
 MIXED_SIGNS = replace(
     NEON, dot=replace(NEON.dot, instruction=multiply_step(usdot), arithmetic=Arithmetic(any_start=True))
 )
-I8MM = replace(DOTPROD, matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2))
+I8MM = replace(
+    DOTPROD,
+    matrix=Matrix(multiply_matrices, fewest_tokens=8, most_tokens=2, weave=WEAVE, abreast=2, weighed=multiply_matrices),
+    weigh_totals=meanings.weigh_totals("neon_weigh_totals", 16, 1, _weigh_totals),
+)
