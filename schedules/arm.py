@@ -1,5 +1,6 @@
 """The schedules on ARM. Their untuned knobs are estimates from llvm-mca: no ARM CPU has timed them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -11,11 +12,11 @@ from tmac_codegen.knobs import Knobs, Problem
 from tmac_codegen.layouts.fields import stored_sub_bits
 from tmac_codegen.layouts.ternary import ternary16
 from tmac_codegen.machines.arm.neon import DOTPROD, I8MM, MIXED_SIGNS, NEON, NEON_TERNARY
-from tmac_codegen.machines.arm.sme import SME
+from tmac_codegen.machines.arm.sme import SME, SME2
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule.attention import AttentionSchedule
-from tmac_codegen.targets import with_feature
+from tmac_codegen.targets import Target, with_feature
 
 from .dot import DotSchedule
 from .lookup import LookupSchedule
@@ -110,6 +111,13 @@ class NeonMatrixDot(MatrixSchedule):
 class SmeDot(OuterSchedule):
     name, machine, targets, estimated = "sme-dot", SME, with_feature("sme"), True
     narrow = NeonMatrixDot()
+
+    def on(self, target: Target) -> "SmeDot":
+        if target.name not in with_feature("sme2"):
+            return self
+        schedule = copy.copy(self)
+        schedule.machine = SME2
+        return schedule
 
     def define_accumulate(self, layout: Layout, knobs: Knobs) -> Definition:
         """The cores may apply sub-scales in another place, which gives the same integers."""

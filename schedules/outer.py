@@ -8,10 +8,10 @@ for tile of tokens, block, span:
         for token, stream: y += scale · sums            read from the unit, one or four tokens at a time
 
 Only `matrix_threads` of the threads run that kernel. The others take the same tasks with the `narrow` schedule's, which
-has the same definition, and so gives the same bits. Untuned, all do: only a measurement shows whether the unit gains.
+sums the same integers and scales them alike, and so gives the same bits. Untuned, all do: only a measurement shows
+whether the unit gains.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -31,13 +31,11 @@ from tmac_codegen.definitions.accumulation import Accumulation
 from tmac_codegen.definitions.rewriting import find_all, substitute
 from tmac_codegen.definitions.types import Expr
 from tmac_codegen.knobs import Knobs, Problem
-from tmac_codegen.machines.arm import sme
 from tmac_codegen.machines.machine import Outer
 from tmac_codegen.runtime.formats import Format
 from tmac_codegen.runtime.layout import Layout
 from tmac_codegen.schedule import Schedule
 from tmac_codegen.schedule.attention import AttentionSchedule
-from tmac_codegen.targets import Target, with_feature
 
 from . import weighing
 from .dot import DotSchedule
@@ -58,13 +56,6 @@ class OuterSchedule(DotSchedule):
     def outer(self) -> Outer:
         assert self.machine.outer
         return self.machine.outer
-
-    def on(self, target: Target) -> "OuterSchedule":
-        if target.name not in with_feature("sme2"):
-            return self
-        schedule = copy.copy(self)
-        schedule.machine = sme.SME2
-        return schedule
 
     def first_batch(self, layout: Layout) -> int | None:
         return self.narrow.first_batch(layout) and max(self.knobs["tokens"])
@@ -148,13 +139,14 @@ class OuterSchedule(DotSchedule):
             sch.use_instruction(sums)
         if sch.extent(together) > 1:
             sch.transform_layout("y_update", ("write", 0), tirx.IndexMap.from_func(_tokens_last, index_dtype="int64"))
-            _move_together(sch, together)
+            _move_together(sch, together, outer)
         prefetch(sch, reads.loop, layout, knobs["prefetch"], reads.steps_a_turn)
 
     def _place_sums(self, sch: Scheduler, sums: str, token: Loop, stream: Loop, multiplying: Loop) -> Loop:
         """Returns the loop over the tokens that are read together."""
         # Where offsets are weighed between the reads, several tokens' totals would overflow the registers.
-        read = sme.READ if sch.has("shifted_by") and not sch.has("scaled") else self.outer.read
+        several = None if sch.has("shifted_by") and not sch.has("scaled") else self.outer.read_several
+        read = several or self.outer.read
         count = read.extents.get("token", 1)
         tiles, reads, together = sch.split(token, [None, self.outer.side // count, count])
         unroll(sch, reads, stream)
@@ -182,15 +174,16 @@ class OuterSchedule(DotSchedule):
         return groups, together
 
 
-def _move_together(sch: Scheduler, tokens: Loop) -> None:
+def _move_together(sch: Scheduler, tokens: Loop, outer: Outer) -> None:
     """Makes a loop that adds to several tokens' sums load them with one instruction, and store them with another."""
+    assert outer.move_several
     update = sch.blockize(tokens)
     block = sch.get(update)
     place = [read.source.name for read in block.reads].index(block.writes[0].source.name)
     (placed,) = (each for each in find_all(s_tir.SBlockRealize, sch.mod["main"].body) if each.block.same_as(block))
     values = {axis.var: value for axis, value in zip(block.iter_vars, placed.iter_values, strict=True)}
     copies = sch.cache_inplace(update, place, "global")
-    for stage, instruction in zip(copies, sme.load_and_store(sch.dtype(update)), strict=True):
+    for stage, instruction in zip(copies, outer.move_several(sch.dtype(update)), strict=True):
         *_, token, row = sch.get_loops(stage)
         # TVM indexes the copies by the update's own axes, which mean nothing outside it.
         sch.state.replace(sch.get_sref(row), substitute(sch.get(row), values))

@@ -201,7 +201,7 @@ def test_sme2s_instructions_can_be_replaced_by_their_meanings():
 
 def test_the_tuners_builders_can_be_sent_the_schedule():
     rivals = cloudpickle.loads(cloudpickle.dumps(registry.lineup(APPLE, Format.parse("Q4_0"))))
-    assert rivals.favourite(64).outer.read.name == "sme2_read_int32"
+    assert rivals.favourite(64).outer.read_several.name == "sme2_read_int32"
 
 
 @pytest.mark.slow

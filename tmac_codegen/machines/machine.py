@@ -97,6 +97,8 @@ class Outer:
     clear: Instruction  # one token's sums in memory
     side: int
     tiles: int
+    read_several: Instruction | None = None  # as `read`, for several tokens at once
+    move_several: Callable[[str], tuple[Instruction, Instruction]] | None = None  # loads and stores as many, of a type
 
 
 @dataclass(frozen=True)

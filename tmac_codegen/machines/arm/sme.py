@@ -242,4 +242,5 @@ def load_and_store(dtype: str) -> tuple[Instruction, Instruction]:
     return loading, _four_tokens("store", dtype, vectors)
 
 
-SME2 = replace(SME, outer=replace(_OUTER, read=_four_tokens("read", "int32", _tile_and_slice, group=1)))
+READ_FOUR = _four_tokens("read", "int32", _tile_and_slice, group=1)
+SME2 = replace(SME, outer=replace(_OUTER, read_several=READ_FOUR, move_several=load_and_store))
