@@ -13,6 +13,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from arm_cycles import STEPPING
+
 from tmac_codegen.compiler.estimating import cycles
 from tmac_codegen.knobs import AttentionProblem
 from tmac_codegen.planning.attention import attention_lineup, kernels_of
@@ -67,8 +69,8 @@ def executed(type_id: int, tokens: int, heads: int, keys: int) -> list[str]:
             lines = {int(address, 16): line for address, line in re.findall(r"^ +(\w+): +(\t.*)", function, re.M)}
             text |= {at: re.sub(r"0x\w+ <.*", ".", line.partition("//")[0]) for at, line in lines.items()}
             ranges.append(f"{min(lines):#x}..{max(lines):#x}")
-    tracing = "-singlestep", "-d", "exec,nochain", "-dfilter", ",".join(ranges), "-D", "trace"
-    run("qemu-aarch64", *tracing, "main", type_id, tokens, heads, SIZE, keys)
+    tracing = "-d", "exec,nochain", "-dfilter", ",".join(ranges), "-D", "trace"
+    run(*STEPPING, "qemu-aarch64", *tracing, "main", type_id, tokens, heads, SIZE, keys)
     lines = [text[int(found, 16)] for found in re.findall(r"\[\w+/(\w+)/", (folder / "trace").read_text())]
     return [line for line in lines if line.split()[0] not in ("bl", "blr", "ret")]  # which llvm-mca overcharges
 

@@ -26,6 +26,7 @@ GRIDS = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
 TARGET, CORES = TARGETS["snapdragon-8-gen-3"], ("cortex-x4", "oryon-1")
 OUTPUTS, INPUTS, TOKENS = 8, 4096, 16
 IN_PAIRS = {"q4_0", "q4_1", "q8_0", "q4_K", "q6_K"}  # whose vec_dot can take two rows by two tokens, with i8mm
+STEPPING = "env", "QEMU_SINGLESTEP=1", "QEMU_ONE_INSN_PER_TB=1"  # its names before release 8.1, and since
 
 MAIN = f"""
 enum {{ OUTPUTS = {OUTPUTS}, INPUTS = {INPUTS}, TOKENS = {TOKENS} }};
@@ -58,7 +59,7 @@ def executed(function: str, call: str) -> list[str]:
         for address, line in re.findall(r"^ +(\w+): +(\t.*)", listing, re.MULTILINE)
     }
     within = f"{min(text):#x}..{max(text):#x}"
-    run("qemu-aarch64", "-singlestep", "-d", "exec,nochain", "-dfilter", within, "-D", "trace", "main")
+    run(*STEPPING, "qemu-aarch64", "-d", "exec,nochain", "-dfilter", within, "-D", "trace", "main")
     addresses = (int(found, 16) for found in re.findall(r"\[\w+/(\w+)/", (folder / "trace").read_text()))
     return [text[address] for address in addresses if address in text]
 

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from arm_cycles import STEPPING
+
 import tmac_codegen as tmac
 from tmac_codegen.compiler.estimating import cycles
 from tmac_codegen.machines.riscv import ARCHITECTURE
@@ -67,8 +69,8 @@ def estimate(function: str, body: str, rows: int) -> float:
         int(address, 16): re.sub(r"0x\w+ <.*", ".", line).partition("<")[0]
         for address, line in re.findall(r"^ +(\w+): +(\t.*)", code, re.MULTILINE)
     }
-    logging = "-singlestep", "-d", "exec,nochain", "-dfilter", f"{min(text):#x}..{max(text):#x}", "-D", "trace"
-    run("qemu-riscv64", "-cpu", f"{ARCHITECTURE.qemu_cpu},Zfh=true", *logging, "main")
+    logging = "-d", "exec,nochain", "-dfilter", f"{min(text):#x}..{max(text):#x}", "-D", "trace"
+    run(*STEPPING, "qemu-riscv64", "-cpu", f"{ARCHITECTURE.qemu_cpu},Zfh=true", *logging, "main")
     addresses = (int(found, 16) for found in re.findall(r"\[\w+/(\w+)/", (folder / "trace").read_text()))
     trace = [text[address] for address in addresses if address in text]
     return 1000 * cycles(trace, TARGET, turns=1) / rows / INPUTS
