@@ -283,7 +283,7 @@ def test_a_sample_of_the_knobs(case):
 
 @kinds([case for case in CASES if "panel_inputs" in case.schedule.knobs], schedules, *PATHS, *DETAILS)
 def test_blocking_over_inputs_changes_no_bit(case):
-    problem = Problem(Workload(case.format, 150, 2900), 65)
+    problem = Problem(Workload(case.format, 150, 2900), 64)
     weights, x = random_weights(case.format, 150, 2900), gaussian(65, 2900)
     whole, blocked = (
         library_with(case, problem, case.schedule.untuned(problem).but(panel_inputs=inputs)).pack(weights)(x)

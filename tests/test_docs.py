@@ -16,7 +16,7 @@ from tmac_codegen.compiler.estimating import PROGRAM
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALLER = {
-    r"(?<=:)(\d+x\d+|llama-2-7b)(?! -o out\ncc)": "256x256",
+    r"(?<=:)(\d+x\d+|llama-2-7b)(?! -o out\ncc)": "64x256",
     r"(tmac tune .*?)( --minutes \d+)?( +#.*)?$": r"\1 --minutes 0.001",
     r"--threads 1,4": "--threads 1",
     r"(tmac bench .*)": r"\1 --rounds 1",
