@@ -32,7 +32,7 @@ class Device(ABC):
     features: frozenset[str]  # those of the processor's that code may use
     cores: int
     default_threads: int
-    cache_bytes: int | None = None  # of its last caches, if it is not this machine
+    cache_bytes: int | None = None  # of its last caches
     may_overheat = False
     spare = 0  # how many more devices its address could have reached
 

@@ -24,7 +24,7 @@ class LocalDevice(Device):
         self.name, self.system = "this CPU", cpu.SYSTEM
         self.processor, self.features = cpu.processor(), features_here()
         self.cores, self.default_threads = cpu.usable_cores(), default_threads()
-        self._worker = Worker()
+        self.cache_bytes, self._worker = cpu.last_cache_bytes(), Worker()
 
     def _ask_rig(self, timeout: float, method: Callable[..., Result], *arguments: Any) -> Result:
         try:
