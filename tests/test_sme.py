@@ -98,7 +98,8 @@ def test_a_tuners_trial_that_resumes_its_sums_gives_the_same_bits(target, name, 
 
 @pytest.mark.parametrize("model", [sme_cpu(512), sme_cpu(256), sme_cpu(1024), "max,sve=off"])
 def test_a_callers_state_survives_and_other_cpus_fall_back(target, bundle, model):
-    said = f"{target.name}\nused the unit\n" if model == sme_cpu(512) else f"{target.fallback}\n"
+    fallback = "apple-m2" if target == APPLE else "snapdragon-8-elite"
+    said = f"{target.name}\nused the unit\n" if model == sme_cpu(512) else f"{fallback}\n"
     assert run("qemu-aarch64", "-cpu", model, build(bundle, TESTS / "c/matrix_unit.c")) == said
 
 
