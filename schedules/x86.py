@@ -212,6 +212,10 @@ class AmxDot(MatrixSchedule):
     untuned_prefetch = 512
     estimated = True
 
+    def reads(self, layout: Layout) -> bool:
+        """With blocks of more rows than a tile has, its sums and expanded codes would overflow the stack."""
+        return layout.rows == self.machine.dot.rows and super().reads(layout)
+
     def first_batch(self, layout: Layout) -> int | None:
         """Tiles are so much faster that they repay putting any planes back together."""
         return self.matrix.fewest_tokens

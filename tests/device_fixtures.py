@@ -64,7 +64,7 @@ def ssh(command, tmp_path):
     )
     with subprocess.Popen(["/usr/sbin/sshd", "-D", "-e", "-f", tmp_path / "sshd"], stderr=subprocess.PIPE) as server:
         try:
-            assert b"listening" in server.stderr.readline()
+            assert b"listening" in (said := server.stderr.readline()), said
             yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}"
         finally:
             server.kill()

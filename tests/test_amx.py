@@ -42,6 +42,15 @@ def test_a_batch_configures_multiplies_and_releases(tmp_path, name, quads, produ
     assert amx.configuration(quads) in (tmp_path / "k.o").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["Q3_K", "TQ2_0", "IQ1_S", "IQ2_S"])
+def test_a_prompts_kernel_builds_in_every_layout_that_tuning_may_choose(name):
+    """Emulated kernels have no limit on their stack, so only the real code shows this."""
+    prompt = problem(f"{name}:64x256", 32)
+    for rivals in registry.lineups(TARGETS["amx"], prompt.workload.format, registry.Wanted(memory=2)):
+        schedule = rivals.favourite(32)
+        assert Kernel(rivals.target, schedule, rivals.layout, schedule.heuristic(prompt)).builds, rivals.layout.name
+
+
 def test_the_configuration_is_laid_out_as_the_manual_says():
     data = amx.configuration(8)
     assert data[:16] == b"\1" + bytes(15)
