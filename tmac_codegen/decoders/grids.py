@@ -87,6 +87,8 @@ class Grids(ByWords):
         if shared == 1:
             return stored << tirx.max(top - shift, 0).astype("uint32") >> tirx.max(shift - top, 0).astype("uint32")
         distinct = max(1, 32 // self.table.width // shared)
+        if distinct == 1:  # a signed shift spreads it over the word
+            return ((stored << (31 - shift).astype("uint32")).astype("int32") >> 31).astype("uint32")
         lowest = sum(1 << bit for bit in range(0, 32, 32 // distinct))
         return (stored >> shift.astype("uint32") & word(lowest)) * word(0x11111111 // lowest << top)
 

@@ -80,16 +80,17 @@ def _layout(name: str, format: Format, table: Table, flag_run: int) -> Layout:
             f"{format.label} has no kernel: a grid needs at most 4 bits, no zero points or offsets, "
             f"and a scale for {SPAN} inputs, with sub-scales for 16 or 32 if any"
         )
-    pieces = scales_and_zeros(format, ROWS) + _sub_scales(format) + _symbols(table)
+    pieces = scales_and_zeros(format, ROWS) + _sub_scales(format, table) + _symbols(table)
     if flag_run:
         pieces.append(_flags(format, 8 // table.width, flag_run))
     return Layout(name, format, ROWS, SPAN, SPAN, STEP, tuple(pieces), table=table)
 
 
-def _sub_scales(format: Format) -> list[Piece]:
-    """A word for each row, which the groups fill."""
+def _sub_scales(format: Format, table: Table) -> list[Piece]:
+    """A word for each row, which the groups fill. The wide layout pads three bits to four, to read them in one piece."""
+    stored = 4 if table.is_identity and format.sub_bits == 3 else format.sub_bits
     pieces, groups = [], SPAN // format.group
-    for first, bits in powers_of_two(format.sub_bits):
+    for first, bits in powers_of_two(stored):
         together = min(groups, 32 // bits)
         order = f"item/{together}:{groups // together} row/1:{ROWS} item/1:{together} bit/1:{bits}"
         pieces.append(Piece("sub_scales", "span", digits(order), first))
