@@ -202,7 +202,10 @@ class Avx512Dot(DotSchedule):
             return Knobs(streams=4, tokens=2, held=2, prefetch=2048, unroll=2, panel=32)
         if batch >= 8 and not (0 < format.group <= 32 or format.grid):  # few sums are scaled, so many fit
             return Knobs(streams=2, tokens=8, held=8, prefetch=2048, unroll=2, panel=16)
-        tokens = 32 if batch >= 32 else 16 if batch >= 16 and (format.grid or format.bits < 4) else 4
+        if batch >= 32:  # where the sub-scales are folded into the codes, more sums fit
+            held = 8 if _like_q3_k(format) and not format.grid else 4
+            return Knobs(streams=2, tokens=64 if batch >= 64 else 32, held=held, prefetch=2048, unroll=2, panel=16)
+        tokens = 16 if batch >= 16 and (format.grid or format.bits < 4) else 4
         return Knobs(streams=2, tokens=tokens, held=4, prefetch=2048, unroll=2, panel=16)
 
 
