@@ -122,7 +122,7 @@ def test_every_shipped_winner_still_applies(monkeypatch):
     found = [record for path in records.shipped_logs() for record in records.read_log(path)]
     assert found
     for record in found:
-        in_place = Wanted(memory=1.1 if record.layout == "whole-grids16" else None)
-        field = lineup(TARGETS[record.target], record.problem.workload.format, in_place)
+        wanted = Wanted(memory={"whole-grids16": 1.1, "wide-grids16": 1.6}.get(record.layout))
+        field = lineup(TARGETS[record.target], record.problem.workload.format, wanted)
         choice = choosing.choose(record.problem, field, [choosing.Winner(record, True)])
         assert (choice.schedule.name, choice.knobs) == (record.schedule, {"panel_inputs": 0, **record.knobs})

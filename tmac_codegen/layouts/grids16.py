@@ -87,7 +87,7 @@ def _layout(name: str, format: Format, table: Table, flag_run: int) -> Layout:
 
 
 def _sub_scales(format: Format, table: Table) -> list[Piece]:
-    """A word for each row, which the groups fill. The wide layout pads three bits to four, to read them in one piece."""
+    """A word for each row, which the groups fill. The wide layout pads three bits to four, for quicker unpacking."""
     stored = 4 if table.is_identity and format.sub_bits == 3 else format.sub_bits
     pieces, groups = [], SPAN // format.group
     for first, bits in powers_of_two(stored):
